@@ -15,6 +15,7 @@ pub mod layout;
 pub mod oci;
 mod overlap;
 pub mod pack;
+pub mod ranges;
 mod trace;
 mod usage;
 mod validate;
