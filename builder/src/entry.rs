@@ -12,6 +12,16 @@ pub trait Source {
     /// Fills `buffer` with the next bytes of the file that `next_entry` last returned.
     fn read_content(&mut self, buffer: &mut [u8]) -> Result<(), Fault>;
 
+    /// How many of that file's next bytes are known to be zeros, because they lie in a hole.
+    fn hole_ahead(&self) -> u64 {
+        0
+    }
+
+    /// Passes over `length` bytes of the hole ahead.
+    fn skip_hole(&mut self, length: u64) {
+        debug_assert_eq!(length, 0, "this source knows of no holes");
+    }
+
     /// Where that file starts in the tar, if it lies there in one piece. Ask before reading it.
     fn content_offset(&self) -> Option<u64> {
         None

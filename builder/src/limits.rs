@@ -1,6 +1,6 @@
 //! The most that an image may hold. docs/format.md lists the same figures.
 
-use lazuli_rafs::layout::{MAX_BOOTSTRAP_SIZE, MAX_CONTEXT_SIZE};
+use lazuli_rafs::layout::{MAX_BOOTSTRAP_SIZE, MAX_CONTEXT_SIZE, MAX_DEPTH, MAX_PATH_LEN};
 
 use crate::error::Fault;
 
@@ -20,17 +20,19 @@ const fn limit(most: u64, what: &'static str) -> Limit {
     Limit { most, what }
 }
 
-pub const ENTRIES: Limit = limit(1 << 23, "entries in an image");
-pub const METADATA_BYTES: Limit = limit(1 << 30, "bytes of paths and xattrs in an image");
-pub const CHUNKS: Limit = limit(1 << 24, "chunks in an image");
+pub const ENTRIES: Limit = limit(1 << 22, "entries in an image");
+/// One short entry can imply a thousand directories, and each costs more memory than a file.
+pub const IMPLIED_DIRECTORIES: Limit = limit(1 << 19, "directories that have no entry");
+pub const METADATA_BYTES: Limit = limit(1 << 28, "bytes of paths and xattrs in an image");
+pub const CHUNKS: Limit = limit(1 << 22, "chunks in an image");
 pub const LAYER_BYTES: Limit = limit(1 << 39, "unpacked bytes in a layer");
 pub const BLOB_BYTES: Limit = limit(1 << 39, "compressed bytes in a blob");
 pub const IMAGE_BLOCKS: Limit = limit(u32::MAX as u64, "4 KiB blocks in an image");
 pub const BOOTSTRAP_BYTES: Limit = limit(MAX_BOOTSTRAP_SIZE, "bytes in a bootstrap");
 pub const GZIP_INDEX_BYTES: Limit = limit(MAX_CONTEXT_SIZE, "bytes in a layer's gzip index");
 pub const BLOBS: Limit = limit(254, "blobs in an image");
-pub const DEPTH: Limit = limit(1024, "nested directories");
-pub const PATH_BYTES: Limit = limit(4095, "bytes in a path or link target");
+pub const DEPTH: Limit = limit(MAX_DEPTH as u64, "nested directories");
+pub const PATH_BYTES: Limit = limit(MAX_PATH_LEN as u64, "bytes in a path or link target");
 pub const NAME_BYTES: Limit = limit(255, "bytes in the name of a file or xattr");
 pub const SYMLINKS: Limit = limit(40, "symbolic links in a path");
 pub const XATTR_VALUE_BYTES: Limit = limit(65_535, "bytes in an xattr's value");

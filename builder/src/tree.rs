@@ -39,6 +39,7 @@ struct Child {
 pub struct Tree<'a> {
     nodes: Vec<Node<'a>>,
     implied: &'a Attributes,
+    implied_directories: u64,
     layer: usize,
 }
 
@@ -64,7 +65,7 @@ impl<'a> Tree<'a> {
     /// Directories that no entry describes get the `implied` attributes.
     pub fn new(implied: &'a Attributes) -> Self {
         let root = Node::new(&Kind::Directory, implied, Chunks::default());
-        Self { nodes: vec![root], implied, layer: 0 }
+        Self { nodes: vec![root], implied, implied_directories: 0, layer: 0 }
     }
 
     pub fn nodes(&self) -> &[Node<'a>] {
@@ -104,6 +105,9 @@ impl<'a> Tree<'a> {
             }
             (kind, _) => self.add(Node::new(kind, &entry.attributes, chunks))?,
         };
+        // Symbolic links among the parents can make a path much longer than the entry spells it.
+        let parents_len: usize = parents.iter().map(|(parent, _)| parent.len() + 1).sum();
+        limits::PATH_BYTES.check((parents_len + name.len()) as u64)?;
         let parent = self.make_directories(&parents)?;
         self.link(parent, name, node)
     }
@@ -154,11 +158,17 @@ impl<'a> Tree<'a> {
             let node = match node {
                 Some(node) if self.nodes[node].is_directory() => node,
                 Some(_) => return Err(Fault::NotADirectory),
-                None => self.add(Node::new(&Kind::Directory, self.implied, Chunks::default()))?,
+                None => self.add_implied_directory()?,
             };
             self.link(parent, name, node)?;
             Ok(node)
         })
+    }
+
+    fn add_implied_directory(&mut self) -> Result<NodeId, Fault> {
+        self.implied_directories += 1;
+        limits::IMPLIED_DIRECTORIES.check(self.implied_directories)?;
+        self.add(Node::new(&Kind::Directory, self.implied, Chunks::default()))
     }
 
     fn add(&mut self, node: Node<'a>) -> Result<NodeId, Fault> {

@@ -24,6 +24,9 @@ pub fn encode<'a>(
         if name.contains(&0) {
             return Err(Fault::Field("name of an xattr"));
         }
+        if name.starts_with(b"system.") && !lazuli_rafs::acl::is_valid(value) {
+            return Err(Fault::Field("access control list"));
+        }
         let value_size = (value.len() as u16).into();
         let entry = XattrEntry { name_len: suffix.len() as u8, prefix, value_size };
         encoded.resize(encoded.len().max(XATTR_HEADER_SIZE), 0);

@@ -22,8 +22,12 @@ pub const MAX_BOOTSTRAP_SIZE: u64 = 2 << 30;
 pub const MAX_CONTEXT_SIZE: u64 = 256 << 20;
 pub const MAX_NAME_LEN: usize = 255;
 pub const MAX_SYMLINK_LEN: u64 = 4096;
-/// Directories nested deeper than this cannot be named in a path of 4096 bytes.
-pub const MAX_DEPTH: usize = 2048;
+/// The longest path in an image, without its leading slash.
+pub const MAX_PATH_LEN: usize = 4095;
+/// The most directories that may lie between the root and an entry.
+pub const MAX_DEPTH: usize = 1024;
+/// The most chunks that an image's files may have, repeats included, and that its table may list.
+pub const MAX_CHUNKS: u64 = 1 << 24;
 pub const CONTEXT_MAGIC: u32 = 0xB10B_B10B;
 
 /// Bits of [`Extension::flags`].

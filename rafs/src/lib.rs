@@ -3,6 +3,7 @@
 //! Everything here takes bytes and does no I/O. Images are untrusted: no input makes the reader
 //! panic, and [`Bootstrap::validate`] says whether a bootstrap may be shown to a kernel.
 
+pub mod acl;
 mod bootstrap;
 mod chunk;
 pub mod codec;

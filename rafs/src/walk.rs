@@ -81,7 +81,8 @@ impl<'a> Inode<'a> {
             let inode = self.bootstrap.inode(entry.nid)?;
             visit(&path, &inode)?;
             if inode.kind == Kind::Directory {
-                if open.len() > MAX_DEPTH {
+                // The deepest entry may be an empty directory.
+                if open.len() > MAX_DEPTH + 1 {
                     return Err(Error::TooLarge {
                         what: "the depth of directories",
                         limit: MAX_DEPTH as u64,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry::{Occupied, Vacant};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
+use std::iter::repeat_n;
 
 use lazuli_rafs::Usage;
 use lazuli_rafs::codec::Digest;
@@ -49,11 +50,11 @@ impl Arrangement {
     ) -> Result<(), Error> {
         for piece in &batch.pieces {
             if let Some(position) = piece.in_base {
-                self.pieces.push((None, Place::Base(position)));
+                self.pieces.extend(repeat_n((None, Place::Base(position)), piece.count));
                 continue;
             }
             if let Some(&earlier) = self.pieces.get(task.first_uses.of(piece) as usize) {
-                self.pieces.push(earlier);
+                self.pieces.extend(repeat_n(earlier, piece.count));
                 continue;
             }
             let stored = &batch.data[piece.range.start..][..piece.stored_size];
@@ -63,7 +64,8 @@ impl Arrangement {
                 Some(class) => self.spool(class, stored).map_err(Error::Spool)?,
             }
             let chunks = self.classes.entry(piece.class).or_default();
-            self.pieces.push((piece.class, Place::Own(chunks.len() as u32)));
+            let place = Place::Own(chunks.len() as u32);
+            self.pieces.extend(repeat_n((piece.class, place), piece.count));
             chunks.push(Chunk {
                 digest: piece.digest,
                 size: piece.range.len() as u32,

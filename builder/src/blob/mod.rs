@@ -145,9 +145,10 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         };
         let class = (size <= SMALL_FILE && self.task.compresses)
             .then(|| Usage::of(&file.path, file.attributes.mode.into()));
-        let chunk_size = self.builder.chunk_size;
-        for offset in (0..size).step_by(chunk_size as usize) {
-            let length = (size - offset).min(chunk_size.into()) as usize;
+        let chunk_size = u64::from(self.builder.chunk_size);
+        let mut offset = 0;
+        while offset < size {
+            let length = (size - offset).min(chunk_size) as usize;
             if self.filled() > 0 && self.filled() + length > BATCH_BYTES {
                 self.submit()?;
             }
@@ -157,9 +158,13 @@ impl<'a, S: Sink> PartWriter<'a, S> {
                 batch.data.resize(range.end.max(BATCH_BYTES), 0);
             }
             let chunk = &mut batch.data[range.clone()];
+            // All whole chunks in a hole are alike, so only the first is read and hashed.
+            let count = (source.hole_ahead() / chunk_size).max(1);
             source.read_content(chunk).map_err(|fault| fault.at(&file.path))?;
+            source.skip_hole((count - 1) * chunk_size);
             batch.pieces.push(Piece {
                 serial: self.next_serial,
+                count: count as usize,
                 range,
                 class,
                 tar_offset: start + offset,
@@ -167,7 +172,8 @@ impl<'a, S: Sink> PartWriter<'a, S> {
                 in_base: None,
                 stored_size: length,
             });
-            self.next_serial += 1;
+            self.next_serial += count as u32;
+            offset += count * chunk_size;
         }
         Ok(())
     }

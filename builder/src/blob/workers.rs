@@ -27,6 +27,8 @@ pub struct Batch {
 pub struct Piece {
     /// Its position among all the pieces of the blob.
     pub serial: u32,
+    /// How many equal chunks in a row it stands for. Each takes a serial.
+    pub count: usize,
     /// Where it lies in the batch. Once compressed, it fills only `stored_size` bytes of that.
     pub range: Range<usize>,
     /// `None` for a large file.

@@ -111,6 +111,14 @@ impl Source for TarReader<'_> {
         (self.tar.limit() == self.content.size).then(|| self.tar.get_ref().position())
     }
 
+    fn hole_ahead(&self) -> u64 {
+        self.content.hole_ahead()
+    }
+
+    fn skip_hole(&mut self, length: u64) {
+        self.content.skip_hole(length);
+    }
+
     fn next_entry(&mut self) -> Result<Option<Entry>, Error> {
         let Some(header) = self.next_header()? else { return Ok(None) };
         self.open(&header).map(Some).map_err(|fault| fault.at(&header.path()))

@@ -58,6 +58,17 @@ impl Content {
         (end <= size && total == stored).then_some(Self { size, position: 0, extents })
     }
 
+    /// How many bytes lie between the position and the next stored ones, or the end.
+    pub fn hole_ahead(&self) -> u64 {
+        let end = self.extents.last().map_or(self.size, |extent| extent.start);
+        end.saturating_sub(self.position)
+    }
+
+    /// `length` is at most [`Self::hole_ahead`].
+    pub fn skip_hole(&mut self, length: u64) {
+        self.position += length;
+    }
+
     pub fn read(&mut self, tar: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
         let next = self.extents.last().cloned().unwrap_or(self.size..self.size);
         let in_hole = self.position < next.start;

@@ -86,6 +86,13 @@ fn input_past_a_limit_is_refused() {
         (vec![Item::file("d/".repeat(1025) + "f", "")], "1024 nested directories"),
         (vec![Item::file("d/".repeat(2048) + "f", "")], "4095 bytes in a path"),
         (vec![Item::symlink("l", "t".repeat(4096))], "4095 bytes in a path"),
+        (
+            vec![
+                Item::symlink("l", vec!["d".repeat(255); 15].join("/")),
+                Item::file(format!("l/d/{}", "f".repeat(254)), ""),
+            ],
+            "4095 bytes in a path",
+        ),
         (vec![Item::file("n".repeat(256), "")], "255 bytes in the name"),
         (vec![Item::symlink("loop", "loop"), Item::file("loop/f", "")], "40 symbolic links"),
         (vec![xattrs(&[65_536])], "65535 bytes in an xattr's value"),
@@ -97,7 +104,7 @@ fn input_past_a_limit_is_refused() {
     }
     let mut rig = Rig::with(&[Layer::of([Item::sparse("f", 1 << 37, &[])])]);
     rig.options.builder.chunk_size = 4096;
-    assert_says(&rig.failure(), &["limit of 16777216 chunks"]);
+    assert_says(&rig.failure(), &["limit of 4194304 chunks"]);
 }
 
 #[test]

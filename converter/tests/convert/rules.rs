@@ -141,6 +141,20 @@ fn implied_directories_belong_to_root_and_keep_lower_attributes() {
 }
 
 #[test]
+fn holes_give_the_same_blob_as_zeros() {
+    const CHUNK: usize = 256 << 10;
+    let mut zeros = vec![0; 9 * CHUNK + 5];
+    zeros[3 * CHUNK + 1] = 1;
+    let holes = Item::sparse("a", zeros.len() as u64, &[(3 * CHUNK as u64 + 1, &[1])]);
+    let digests = [holes, Item::file("a", zeros)].map(|first| {
+        let layer = Layer::of([first, Item::file("b", "after"), Item::file("c", "after")]);
+        let image = Rig::with(&[layer]).convert_tag("source", "rafs").unwrap().images.remove(0);
+        (image.bootstrap.digest, image.blobs[0].digest.clone())
+    });
+    assert_eq!(digests[0], digests[1]);
+}
+
+#[test]
 fn xattrs_that_mean_nothing_in_an_image_are_dropped() {
     let dropped = ["com.apple.quarantine", "security.selinux", "trusted.overlay.opaque", "user."];
     let file = dropped.iter().fold(Item::file("f", ""), |file, name| file.xattr(name, "y"));
