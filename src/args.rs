@@ -97,6 +97,7 @@ impl ImageArgs {
             platform,
             prefetch,
             follow_referrers: self.follow_referrers,
+            identity: Default::default(),
         })
     }
 }

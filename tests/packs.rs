@@ -56,7 +56,7 @@ fn a_pack_holds_the_touched_pages_and_serves_them_in_place_of_chunks() {
     node.ok(&["optimize", &plain, &optimized]);
     let uploads =
         remote.link.take_requests().into_iter().filter(|request| request.method == "POST");
-    assert_eq!(uploads.count(), 2, "only the pack and the config are new");
+    assert_eq!(uploads.count(), 3, "only the pack, its seal and the config are new");
     assert_eq!(packed(&optimized), json!({ "/used": 8192, "/small": 8192 }));
 
     for transport in common::TRANSPORTS {
@@ -77,7 +77,8 @@ fn a_pack_holds_the_touched_pages_and_serves_them_in_place_of_chunks() {
             .as_array()
             .unwrap()
             .len(),
-        3
+        4,
+        "the old pack and its seal are gone"
     );
 }
 

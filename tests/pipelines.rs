@@ -245,7 +245,7 @@ fn check_finds_damaged_blobs_chunks_and_packs() {
     let run = lazuli_rafs::pack::Run::new(bootstrap.resolve(b"file", true).unwrap().nid, 1..2);
     let with_pack = |byte: u8| {
         let frames = lazuli_converter::Frames::compress(vec![run], common::all(byte, 904), drop);
-        let packed = format!("oci:{}", common::text(&node.new_folder()));
+        let packed = format!("oci:{}:packed", common::text(&node.new_folder()));
         with_repository(&packed, async |to| {
             let from = Client::new(Default::default()).open(&image.parse().unwrap()).unwrap();
             let digest = from.resolve().await.unwrap().descriptor.digest().to_string();
@@ -253,7 +253,16 @@ fn check_finds_damaged_blobs_chunks_and_packs() {
         });
         packed
     };
-    assert_eq!(node.json(&["check", &with_pack(b'h')])["images"][0]["pack_pages"], 1);
+    let honest = with_pack(b'h');
+    let checked = node.json(&["check", &honest])["images"][0].take();
+    assert_eq!(checked["pack_pages"], 1);
+    assert_eq!(checked["pack_sealed"], true);
+    let other_seal = common::with_manifest(&honest, |_, manifest| {
+        let annotation =
+            &mut manifest["layers"][2]["annotations"][lazuli_rafs::oci::PACK_ANNOTATION];
+        *annotation = format!("0{}", annotation.as_str().unwrap()).into();
+    });
+    assert!(node.fails(&["check", &other_seal]).contains("seal is for another pack"));
     assert!(node.fails(&["check", &with_pack(b'x')]).contains("at byte 4096"));
 
     let blob = common::layout_of(&image).blob_path(&document(&image)["layers"][0]);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use lazuli_rafs::codec::{Digest, Digester};
 use lazuli_rafs::layout::{BLOCK_SIZE, MAX_BOOTSTRAP_SIZE};
-use lazuli_rafs::oci::{MAX_BOOTSTRAP_LAYER_SIZE, PACK_ANNOTATION};
-use lazuli_rafs::pack::{Index, IndexLocation};
+use lazuli_rafs::oci::{MAX_BOOTSTRAP_LAYER_SIZE, PACK_ANNOTATION, SEAL_ANNOTATION};
+use lazuli_rafs::pack::{Index, IndexLocation, seal};
 use lazuli_registry::oci::{self, Platform};
-use lazuli_registry::{Repository, format_platform};
+use lazuli_registry::{Repository, format_platform, sha256};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -32,6 +32,8 @@ pub struct Checked {
     pub chunks: usize,
     /// `None` without a pack.
     pub pack_pages: Option<u64>,
+    /// Whether a layer seals the pack, so that the image's chain ID covers it.
+    pub pack_sealed: bool,
     /// How many paths differ from the source's, if there was one to compare with.
     pub differing: Option<usize>,
     /// The first of those.
@@ -57,6 +59,7 @@ pub async fn check(
             blobs: content.tree.tables.len(),
             chunks: content.tree.tables.iter().map(|table| table.chunks().len()).sum(),
             pack_pages: check_other_layers(repository, &image, &content, progress).await?,
+            pack_sealed: check_seal(&image)?,
             differing: None,
             differences: Vec::new(),
         };
@@ -80,6 +83,24 @@ async fn check_diff_ids(repository: &Repository, image: &Converted) -> Result<()
     let actual: Value = blobs.chain([json!(hasher.finish().1)]).collect();
     let claimed = image.config.get("rootfs").map(|rootfs| &rootfs["diff_ids"]);
     if claimed == Some(&actual) { Ok(()) } else { Err(Error::DiffIds) }
+}
+
+/// Returns whether the image has a seal. Its content is checked against its digest like any layer's.
+fn check_seal(image: &Converted) -> Result<bool, Error> {
+    let annotation =
+        image.blobs.iter().find_map(|layer| layer["annotations"][PACK_ANNOTATION].as_str());
+    let expected = annotation.map(|annotation| sha256(&seal(annotation)));
+    let mut is_sealed = false;
+    for layer in
+        image.blobs.iter().filter(|layer| layer["annotations"][SEAL_ANNOTATION].is_string())
+    {
+        if Some(source::descriptor(layer)?.digest()) != expected.as_ref() {
+            let problem = "the image's seal is for another pack".into();
+            return Err(Error::StartUpPack(lazuli_rafs::Error::Malformed(problem)));
+        }
+        is_sealed = true;
+    }
+    Ok(is_sealed)
 }
 
 fn check_chunks(content: &Content) -> Result<Aliases, Error> {

@@ -48,7 +48,11 @@ impl Content {
             if let Some((holder, range)) = blob.context() {
                 let holder = source::descriptor(listed(&holder)?)?;
                 let stored = repository.range(holder.digest(), range, Lane::Demand).await?;
-                table.locate_frames(blob, &stored.collect().await?).map_err(Error::Bootstrap)?;
+                table.locate_frames(
+                    blob,
+                    &stored.collect().await?,
+                    vec![0; blob.context_size()?],
+                )?;
             }
         }
         descriptors.iter().for_each(|blob| progress(Progress::Expected(blob.size())));

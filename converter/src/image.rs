@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use lazuli_rafs::oci::{
     BOOTSTRAP_ANNOTATION, BOOTSTRAP_PATH, FS_VERSION_ANNOTATION, MANIFEST_ARTIFACT_TYPE,
-    SOURCE_DIGEST_ANNOTATION,
+    SOURCE_DIGEST_ANNOTATION, with_bootstrap,
 };
 use lazuli_registry::oci::{Descriptor, Digest, MediaType};
 use lazuli_registry::{DOCKER_MANIFEST, Document, Repository, format_platform};
@@ -62,7 +62,10 @@ impl Job<'_> {
             // Records and bases are input too, so what was made of them is checked.
             let bootstrap = Tree::new(bootstrap).map_err(Error::Merged)?.bootstrap;
             let used = bootstrap.blobs().iter().map(|blob| blob.id.clone()).collect();
-            Ok((pack(bootstrap.bytes()).map_err(Error::Pack)?, used))
+            let (gzip, diff_id) = pack(bootstrap.bytes()).map_err(Error::Pack)?;
+            // An image that no node would open is not written.
+            with_bootstrap(&gzip, |_| ()).map_err(Error::BootstrapLayer)?;
+            Ok(((gzip, diff_id), used))
         })
         .await?;
         self.borrow(&mut blobs, used, (repository, &layers), base).await?;

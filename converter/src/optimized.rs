@@ -1,9 +1,9 @@
-//! Publishes an image with a start-up pack. Only the pack, the config and the manifests are new.
+//! Publishes an image with a start-up pack. Only the pack, its seal, the config and the manifests are new.
 
 use std::io::Read;
 
-use lazuli_rafs::oci::{BLOB_MEDIA_TYPE, MANIFEST_ARTIFACT_TYPE, PACK_ANNOTATION};
-use lazuli_rafs::pack::Index;
+use lazuli_rafs::oci::{BLOB_MEDIA_TYPE, MANIFEST_ARTIFACT_TYPE, PACK_ANNOTATION, SEAL_ANNOTATION};
+use lazuli_rafs::pack::{Index, IndexLocation, seal};
 use lazuli_registry::oci::{Descriptor, Digest};
 use lazuli_registry::{Document, Hasher, Manifest, Repository};
 use serde::Serialize;
@@ -78,7 +78,8 @@ fn list<'a>(object: &'a mut Object, path: &[&str]) -> Option<&'a mut Vec<Value>>
         .as_array_mut()
 }
 
-/// The pack is the layer before the bootstrap's. Nydus takes it for a blob that no file uses.
+/// The seal and the pack are the layers before the bootstrap's. Nydus takes them for blobs that no
+/// file uses.
 async fn with_pack(
     source: &Repository,
     old: &Document,
@@ -95,11 +96,12 @@ async fn with_pack(
     if layers.is_empty() || layers.len() != diff_ids.len() {
         return Err(Error::LayerCount { layers: layers.len(), diff_ids: diff_ids.len() });
     }
-    while let Some(old_pack) =
-        layers.iter().position(|layer| layer["annotations"][PACK_ANNOTATION].is_string())
-    {
-        layers.remove(old_pack);
-        diff_ids.remove(old_pack);
+    let is_replaced = |layer: &Value| {
+        [PACK_ANNOTATION, SEAL_ANNOTATION].iter().any(|key| layer["annotations"][key].is_string())
+    };
+    while let Some(position) = layers.iter().position(is_replaced) {
+        layers.remove(position);
+        diff_ids.remove(position);
     }
     let kept = layers.iter().map(descriptor).collect::<Result<Vec<_>, _>>()?;
     for layer in &kept {
@@ -107,13 +109,17 @@ async fn with_pack(
     }
 
     let bootstrap = kept.last().ok_or(Error::TagMoved)?.digest();
-    let (layer, report) = upload(frames, bootstrap, destination).await?;
-    diff_ids.insert(kept.len() - 1, layer["digest"].clone());
-    layers.insert(kept.len() - 1, layer);
+    let (added, report) = upload(frames, bootstrap, destination).await?;
+    for layer in added {
+        diff_ids.insert(diff_ids.len() - 1, layer["digest"].clone());
+        layers.insert(layers.len() - 1, layer);
+    }
     if let Some(history) = list(&mut config, &["history"]) {
         history.retain(|step| step["created_by"] != CREATED_BY);
-        let step = json!({ "created_by": CREATED_BY, "comment": "start-up pack" });
-        history.insert(history.len().saturating_sub(1), step);
+        for comment in ["seal of the start-up pack", "start-up pack"] {
+            let step = json!({ "created_by": CREATED_BY, "comment": comment });
+            history.insert(history.len().saturating_sub(1), step);
+        }
     }
 
     let config = Document::from_json(old_config.media_type().clone(), &config)?;
@@ -122,17 +128,24 @@ async fn with_pack(
     Ok((Document::from_json(old.descriptor.media_type().clone(), &manifest)?, report))
 }
 
-/// Returns the pack's descriptor.
+/// Stores the seal and the pack, and returns their descriptors in that order.
 async fn upload(
     frames: Frames,
     bootstrap: &Digest,
     destination: &Repository,
-) -> Result<(Value, PackReport), Error> {
+) -> Result<([Value; 2], PackReport), Error> {
     let bootstrap_layer = hex::FromHex::from_hex(bootstrap.digest())
         .map_err(|error| Error::Frames(std::io::Error::other(error)))?;
     let index = Index { bootstrap_layer, frames: frames.records, runs: frames.runs };
     let (mut piece, location) = index.encode().map_err(Error::Frames)?;
-    let (mut upload, mut hasher, mut size) = (destination.upload().await?, Hasher::default(), 0);
+    let annotation = location.to_string();
+    // A pack that every node would ignore is not written.
+    annotation
+        .parse::<IndexLocation>()
+        .map_err(|error| Error::Frames(std::io::Error::other(error)))?;
+    let mut upload = destination.upload().await?;
+    let mut hasher = Hasher::default();
+    let mut size = 0;
     while !piece.is_empty() {
         hasher.update(&piece);
         size += piece.len() as u64;
@@ -142,7 +155,14 @@ async fn upload(
     let digest = hasher.finish();
     upload.finish(&digest).await?;
     let mut layer = blob_layer(&Descriptor::new(BLOB_MEDIA_TYPE.into(), size, digest.clone()));
-    layer["annotations"][PACK_ANNOTATION] = location.to_string().into();
+    let stored_seal =
+        destination.put_blob(BLOB_MEDIA_TYPE.into(), seal(&annotation).into()).await?;
+    let mut seal_layer = blob_layer(&stored_seal);
+    seal_layer["annotations"][SEAL_ANNOTATION] = "true".into();
+    layer["annotations"][PACK_ANNOTATION] = annotation.into();
     let pack = BlobReport { digest: digest.clone(), size };
-    Ok((layer, PackReport { digest, pack, pages: index.pages(), runs: index.runs.len() }))
+    Ok((
+        [seal_layer, layer],
+        PackReport { digest, pack, pages: index.pages(), runs: index.runs.len() },
+    ))
 }

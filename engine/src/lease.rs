@@ -127,7 +127,12 @@ impl Drop for Lease {
 }
 
 /// Decodes one frame, and stores those of its chunks that match their digests.
-fn land(blob: &Blob, positions: Range<usize>, stored: &Bytes, priority: Priority) -> Result<()> {
+pub(crate) fn land(
+    blob: &Blob,
+    positions: Range<usize>,
+    stored: &Bytes,
+    priority: Priority,
+) -> Result<()> {
     let members = &blob.table.chunks()[positions];
     if blob.is_pack {
         let checked = blob.source.decoded.check(&blob.table, &members[0], stored);

@@ -10,6 +10,7 @@ pub mod disk;
 mod error;
 mod files;
 mod holder;
+mod identity;
 mod image;
 mod lease;
 mod link;
@@ -35,6 +36,7 @@ pub use lazuli_registry::describe;
 
 pub use self::error::{Error, Result};
 pub use self::holder::{BlobState, Holder, PackSummary, Progress, Summary};
+pub use self::identity::{Identity, chain_id};
 pub use self::image::{Image, Uncached};
 pub use self::open::{Engine, OpenRequest};
 pub use self::prefetcher::Prefetch;

@@ -18,7 +18,8 @@ use crate::link::Link;
 use crate::load::{BOOTSTRAP_RANGES, Loader};
 use crate::source::Source;
 use crate::{
-    Error, Image, Prefetch, Result, Runtimes, Session, Ticket, blob, decoded, describe, resolve,
+    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, blob, decoded, describe,
+    resolve,
 };
 
 /// Connections that are opened for background work while the manifest is on its way.
@@ -42,12 +43,14 @@ pub struct OpenRequest {
     pub prefetch: Prefetch,
     /// Lets a RAFS referrer stand in for an ordinary image, though no signature on that covers it.
     pub follow_referrers: bool,
+    #[serde(default)]
+    pub identity: Identity,
 }
 
 /// Held while its image loads, so that mounts which start together load it once.
 type ImageSlot = Arc<tokio::sync::Mutex<Weak<Image>>>;
 
-type ImageKey = (Reference, Options, Backing);
+type ImageKey = (Reference, Options, Backing, Identity);
 
 pub struct Engine {
     pub cache: Arc<Cache>,
@@ -147,6 +150,7 @@ impl Engine {
             request.reference.with_digest(resolved.document.descriptor.digest().clone()),
             options.clone(),
             backing,
+            request.identity,
         ));
         let bootstrap_key = resolved.bootstrap_layer.digest().as_ref();
         let pin = self.cache.pin(&self.cache.path(Shelf::Bootstraps, bootstrap_key));
@@ -163,7 +167,7 @@ impl Engine {
             }
             None => {
                 let source = self.source(repository);
-                let loader = Loader { cache: &self.cache, backing, source, resolved };
+                let loader = Loader::new(&self.cache, backing, source, resolved, request);
                 let streams_pack = prefetches && backing == Backing::Own;
                 let mut image =
                     loader.load(streams_pack.then_some(&mut background), notices).await?;

@@ -8,14 +8,20 @@ use std::sync::Arc;
 
 use lazuli_rafs::layout::blocks;
 use lazuli_rafs::pack::{Index, IndexLocation};
-use lazuli_rafs::{Bootstrap, Extent, Kind};
+use lazuli_rafs::{Bootstrap, Extent, Kind, check_limit};
 use lazuli_registry::oci::Descriptor;
+use tokio::task::spawn_blocking;
 
 use super::blob::{Blob, Span, prefetch};
 use super::lease::Lease;
 use super::source::Source;
 use super::{Error, Result};
 use crate::cache::{Backing, Cache, Priority, Shelf};
+
+/// A run of twelve bytes can name a file of a million scattered chunks.
+const MAX_PLACEMENTS: u64 = 1 << 21;
+/// A long run is placed this many bytes at a time, since its extents are listed in memory.
+const PLACEMENT_STEP: u64 = 64 << 20;
 
 /// What is known of a pack before the bootstrap is.
 pub struct PackFile {
@@ -36,7 +42,7 @@ struct Placement {
     pack_page: u32,
 }
 
-fn malformed(problem: &str) -> Error {
+pub(crate) fn malformed(problem: &str) -> Error {
     Error::Pack(lazuli_rafs::Error::Malformed(problem.into()))
 }
 
@@ -49,15 +55,23 @@ impl PackFile {
         bootstrap_layer: &Descriptor,
     ) -> Result<Self> {
         let location: IndexLocation = annotation.parse().map_err(Error::Pack)?;
-        let index = match cache.get(Shelf::Documents, annotation) {
-            Some(stored) => Index::decode(&stored, &location).map_err(Error::Pack)?,
-            None => {
-                let stored = source.fetch(layer.digest(), 0..location.stored_size.into()).await?;
-                let index = Index::decode(&stored, &location).map_err(Error::Pack)?;
-                cache.put(Shelf::Documents, annotation, &stored)?;
-                index
-            }
+        // Only an index with the digest that the key spells is stored under that key.
+        let key = location.to_string();
+        let cached = cache.get(Shelf::Documents, &key);
+        let is_new = cached.is_none();
+        let stored = match cached {
+            Some(stored) => stored,
+            None => source.fetch(layer.digest(), 0..location.stored_size.into()).await?,
         };
+        let decode = {
+            let stored = stored.clone();
+            let location = location.clone();
+            move || Index::decode(&stored, &location)
+        };
+        let index = spawn_blocking(decode).await?.map_err(Error::Pack)?;
+        if is_new {
+            cache.put(Shelf::Documents, &key, &stored)?;
+        }
         if hex::encode(index.bootstrap_layer) != bootstrap_layer.digest().digest() {
             return Err(malformed("it was recorded for another bootstrap"));
         }
@@ -95,15 +109,22 @@ impl Pack {
     pub fn new(file: PackFile, bootstrap: &Bootstrap) -> Result<Self> {
         let mut placements = vec![Vec::new(); bootstrap.blobs().len()];
         let mut pack_page = 0;
+        let mut count = 0;
         for run in &file.index.runs {
             let inode = bootstrap.inode(run.nid.get().into()).map_err(Error::Pack)?;
             if inode.kind != Kind::File || run.bytes().end > blocks(inode.size).saturating_mul(4096)
             {
                 return Err(malformed("it holds pages that the image lacks"));
             }
-            for extent in inode.extents(run.bytes()).map_err(Error::Pack)? {
-                placements[extent.blob].push(Placement { pages: extent.pages(), pack_page });
-                pack_page += extent.pages().len() as u32;
+            for start in run.bytes().step_by(PLACEMENT_STEP as usize) {
+                let end = run.bytes().end.min(start + PLACEMENT_STEP);
+                for extent in inode.extents(start..end).map_err(Error::Pack)? {
+                    count += 1;
+                    check_limit("the number of its extents", count, MAX_PLACEMENTS)
+                        .map_err(Error::Pack)?;
+                    placements[extent.blob].push(Placement { pages: extent.pages(), pack_page });
+                    pack_page += extent.pages().len() as u32;
+                }
             }
         }
         // Files that share a chunk put its pages in the pack twice.

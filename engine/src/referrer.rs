@@ -24,6 +24,7 @@ pub async fn find(repository: &Repository, subject: &Digest) -> Result<Option<Do
             Err(error) if error.is_not_found() => continue,
             other => other?,
         };
+        let Ok(document) = Document::from_content(document.bytes) else { continue };
         let Ok(Manifest::Image(manifest)) = document.parse() else { continue };
         let has = |key| manifest.layers().iter().any(|layer| annotation(layer, key).is_some());
         let is_about = manifest.subject().as_ref().is_some_and(|named| named.digest() == subject);

@@ -8,6 +8,7 @@ use lazuli_registry::{Document, Manifest, Repository, format_platform, platform_
 
 use super::{Error, Result};
 use crate::cache::{Cache, Shelf};
+use crate::load::documents;
 
 /// How long a registry may take over a tag before its last answer is used.
 const TAG_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,9 +41,9 @@ pub async fn resolve(
         let chosen = chosen.ok_or_else(|| {
             Error::NoPlatform(reference.clone().into(), format_platform(platform))
         })?;
-        document = match recall(cache, Shelf::Documents, chosen.digest().as_ref()) {
+        document = match documents::get_manifest(cache, chosen.digest()) {
             Some(document) => document,
-            None => repository.manifest(chosen).await?,
+            None => Document::from_content(repository.manifest(chosen).await?.bytes)?,
         };
     }
     if follow_referrers {
@@ -53,7 +54,7 @@ pub async fn resolve(
     let last_layer =
         manifest.layers().last().filter(|layer| annotation(layer, BOOTSTRAP_ANNOTATION).is_some());
     let bootstrap_layer = last_layer.ok_or_else(not_converted)?.clone();
-    remember(cache, Shelf::Documents, document.descriptor.digest().as_ref(), &document)?;
+    documents::put(cache, document.descriptor.digest(), &document.bytes)?;
     Ok(Resolved { document, manifest, bootstrap_layer })
 }
 
@@ -64,16 +65,16 @@ async fn follow(cache: &Cache, repository: &Repository, document: Document) -> R
         return Ok(document);
     }
     let subject = document.descriptor.digest();
-    remember(cache, Shelf::Documents, subject.as_ref(), &document)?;
+    documents::put(cache, subject, &document.bytes)?;
     let key = format!("referrer of {}", repository.reference().with_digest(subject.clone()));
     let found = match super::referrer::find(repository, subject).await {
         Err(error) if error.is_unreachable() => {
-            Some(recall(cache, Shelf::Documents, &key).ok_or(error)?)
+            Some(documents::get_answer(cache, Shelf::Documents, &key).ok_or(error)?)
         }
         other => other?,
     };
     let Some(found) = found else { return Ok(document) };
-    remember(cache, Shelf::Documents, &key, &found)?;
+    documents::put_answer(cache, Shelf::Documents, &key, &found)?;
     Ok(found)
 }
 
@@ -84,8 +85,14 @@ async fn look_up(
 ) -> Result<Document> {
     let reference = repository.reference();
     let name = reference.to_string();
-    let pinned = || recall(cache, Shelf::Documents, reference.digest()?.as_ref());
-    let document = match recall(cache, Shelf::Tags, &name).or_else(pinned) {
+    let last_answer = documents::get_answer(cache, Shelf::Tags, &name);
+    let known = match reference.digest() {
+        None => last_answer,
+        Some(pinned) => last_answer
+            .filter(|document| document.descriptor.digest() == pinned)
+            .or_else(|| documents::get_manifest(cache, pinned)),
+    };
+    let document = match known {
         None => repository.resolve().await?,
         Some(known) if reference.digest().is_some() => known,
         Some(known) => match tokio::time::timeout(TAG_PATIENCE, repository.resolve()).await {
@@ -99,7 +106,7 @@ async fn look_up(
             }
         },
     };
-    match remember(cache, Shelf::Tags, &name, &document) {
+    match documents::put_answer(cache, Shelf::Tags, &name, &document) {
         // A restart opens each image by digest, and must do so on a full disk too.
         Err(error) if error.is_full() && reference.digest().is_some() => Ok(document),
         other => other.map(|()| document),
@@ -125,23 +132,4 @@ fn choose<'a>(index: &'a ImageIndex, wanted: &Platform) -> Option<&'a Descriptor
         .iter()
         .filter(fits)
         .min_by_key(|entry| (entry.platform().is_none(), !is_marked(entry)))
-}
-
-/// A document is kept as its media type, a newline and its bytes.
-fn remember(cache: &Cache, shelf: Shelf, key: &str, document: &Document) -> Result<()> {
-    let content =
-        [format!("{}\n", document.descriptor.media_type()).as_bytes(), &document.bytes].concat();
-    if cache.get(shelf, key).is_none_or(|known| known != content) {
-        cache.put(shelf, key, &content)?;
-    }
-    Ok(())
-}
-
-fn recall(cache: &Cache, shelf: Shelf, key: &str) -> Option<Document> {
-    let content = cache.get(shelf, key)?;
-    let newline = content.iter().position(|&byte| byte == b'\n')?;
-    Some(Document::new(
-        str::from_utf8(&content[..newline]).ok()?.into(),
-        content.slice(newline + 1..),
-    ))
 }

@@ -114,7 +114,8 @@ pub fn blob_metadata(input: &[u8]) {
     }
     patch(&mut stored, input);
     let (mut table, mut scratch) = (bootstrap.chunk_tables().unwrap().remove(0), Vec::new());
-    let mut is_right = table.locate_frames(&blob, &stored).is_ok();
+    let memory = vec![0; blob.context_size().unwrap()];
+    let mut is_right = table.locate_frames(&blob, &stored, memory).is_ok();
     let chunks = if is_right { table.chunks() } else { &[] };
     for members in chunks.chunk_by(|a, b| a.frame == b.frame) {
         let range = members[0].frame.stored();

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use crate::codec::{Compressor, Digester};
-use crate::error::require;
+use crate::error::{check_limit, require};
 use crate::layout::{
     self, BLOCK_SIZE, BlobEntry, ChunkRecord, DeviceSlot, Extension, Superblock, blob_feature,
     slice_at, struct_at,
@@ -109,6 +109,7 @@ impl Bootstrap {
 
     pub fn chunk_records(&self) -> Result<&[ChunkRecord]> {
         let count = self.extension.chunk_table_size.get() / size_of::<ChunkRecord>() as u64;
+        check_limit("the number of chunks", count, layout::MAX_CHUNKS)?;
         slice_at(&self.bytes, self.extension.chunk_table_offset.get(), count, "the chunk table")
     }
 }
@@ -161,6 +162,8 @@ impl Blob {
             "the blob id {id:?} is not a SHA-256"
         );
         require!(slot.tag == entry.id, "blob {id} is missing from the device table");
+        // Newer kernels keep the tops of the blob's size and address there.
+        require!(slot.reserved == [0; 56], "reserved fields of blob {id} are set");
         let blocks = slot.blocks.get();
         require!(
             blocks != 0 && layout::blocks(entry.uncompressed_size.get()) == u64::from(blocks),
@@ -191,6 +194,13 @@ impl Blob {
     /// Whether this is a gzip layer of the source image, which the image only indexes.
     pub fn is_layer(&self) -> bool {
         self.entry.features.get() & blob_feature::ZRAN != 0
+    }
+
+    /// The size of its context table once that is decoded.
+    pub fn context_size(&self) -> Result<usize> {
+        let size = self.entry.context_uncompressed_size.get();
+        check_limit("a context table's size", size, layout::MAX_CONTEXT_SIZE)?;
+        Ok(size as usize)
     }
 
     /// The id of a blob and the part of it that [`crate::ChunkTable::locate_frames`] needs, if the

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use memmap2::MmapMut;
+
 use crate::codec::{Compressor, Digest, Digester};
+use crate::context::Context;
 use crate::error::require;
-use crate::layout::{self, BLOCK_SIZE, CHUNK_COMPRESSED};
-use crate::zran::{self, Checkpoint};
-use crate::{Bootstrap, Error, Result};
+use crate::layout::{self, BLOCK_SIZE, CHUNK_COMPRESSED, ChunkRecord};
+use crate::mapped_vec::{MappedVec, anonymous_memory};
+use crate::{Blob, Bootstrap, Error, Result, zran};
 
 /// The least that can be fetched and decoded: one chunk, or several. Frames in a gzip layer may overlap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,12 +33,12 @@ pub struct Chunk {
 }
 
 /// The chunks of one blob that an image uses, in ascending order and without overlap.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct ChunkTable {
-    pub(crate) chunks: Vec<Chunk>,
+    pub(crate) chunks: MappedVec<Chunk>,
     pub digester: Digester,
-    /// For a gzip layer, one for each frame.
-    pub(crate) checkpoints: Vec<Checkpoint>,
+    /// Present if the chunks lie in a gzip layer.
+    pub(crate) gzip: Option<Context>,
 }
 
 impl Frame {
@@ -62,8 +65,8 @@ impl Chunk {
 }
 
 impl ChunkTable {
-    pub(crate) fn new(chunks: Vec<Chunk>, digester: Digester) -> Self {
-        Self { chunks, digester, checkpoints: Vec::new() }
+    pub(crate) fn new(chunks: MappedVec<Chunk>, digester: Digester) -> Self {
+        Self { chunks, digester, gzip: None }
     }
 
     pub fn chunks(&self) -> &[Chunk] {
@@ -91,9 +94,9 @@ impl ChunkTable {
             scratch.resize(size, 0);
         }
         let decoded = &mut scratch[..size];
-        let passed = self.checkpoints.partition_point(|checkpoint| checkpoint.page <= chunk.page);
-        match self.checkpoints[..passed].last() {
-            Some(checkpoint) => checkpoint
+        match &self.gzip {
+            Some(gzip) => gzip
+                .checkpoint(chunk)?
                 .decode(stored, decoded)
                 .map_err(|error| Error::Decompress(error.to_string()))?,
             None => chunk.frame.compressor.decompress(stored, decoded)?,
@@ -113,8 +116,25 @@ impl ChunkTable {
         Ok(data)
     }
 
+    /// Orders the chunks by page, and checks that they do not overlap.
+    fn sort(&mut self, blob: &Blob) -> Result<()> {
+        self.chunks.sort_unstable_by_key(|chunk| chunk.page);
+        for pair in self.chunks.windows(2) {
+            require!(
+                pair[0].pages().end <= pair[1].page,
+                "chunk {} of blob {} is misplaced",
+                pair[1].index,
+                blob.id
+            );
+        }
+        if blob.context().is_none() {
+            self.check_frames(&blob.id)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_frames(&self, blob_id: &str) -> Result<()> {
-        let in_layer = !self.checkpoints.is_empty();
+        let in_layer = self.gzip.is_some();
         let follows = |a: &Frame, b: &Frame| match in_layer {
             true => a.offset <= b.offset && a.stored().end <= b.stored().end,
             false => a == b || a.stored().end <= b.offset,
@@ -129,53 +149,65 @@ impl ChunkTable {
 }
 
 impl Bootstrap {
-    /// One table for each blob. One with a [`crate::Blob::context`] needs [`ChunkTable::locate_frames`] next.
+    /// One table for each blob. One with a [`Blob::context`] needs [`ChunkTable::locate_frames`] next.
     pub fn chunk_tables(&self) -> Result<Vec<ChunkTable>> {
+        self.chunk_tables_in(anonymous_memory)
+    }
+
+    /// As [`Self::chunk_tables`], with each table in as many bytes as it asks of `allocate`.
+    /// So the caller can keep a large one in a file.
+    pub fn chunk_tables_in<E: From<Error>>(
+        &self,
+        allocate: impl Fn(usize) -> std::result::Result<MmapMut, E>,
+    ) -> std::result::Result<Vec<ChunkTable>, E> {
         let blobs = self.blobs();
-        let mut records = vec![Vec::new(); blobs.len()];
-        for record in self.chunk_records()? {
-            let of_blob = records.get_mut(record.blob_index.get() as usize);
-            let of_blob = of_blob
-                .ok_or_else(|| Error::Malformed("a chunk names a blob that it lacks".into()))?;
-            of_blob.push((record.uncompressed_offset.get(), record));
+        let records = self.chunk_records()?;
+        let mut counts = vec![0; blobs.len()];
+        for record in records {
+            let count = counts.get_mut(record.blob_index.get() as usize);
+            *count
+                .ok_or_else(|| Error::Malformed("a chunk names a blob that it lacks".into()))? += 1;
         }
-        let tables = blobs.iter().zip(records).map(|(blob, mut records)| {
-            records.sort_unstable_by_key(|(offset, _)| *offset);
-            let mut table = ChunkTable::new(Vec::with_capacity(records.len()), blob.digester);
-            for (offset, record) in records {
-                let (size, page) = (record.uncompressed_size.get(), offset / BLOCK_SIZE);
-                require!(
-                    offset.is_multiple_of(BLOCK_SIZE)
-                        && (1..=self.chunk_size()).contains(&size)
-                        && page + layout::blocks(size.into()) <= blob.blocks.into()
-                        && table
-                            .chunks
-                            .last()
-                            .is_none_or(|last| u64::from(last.pages().end) <= page),
-                    "chunk {} of blob {} is misplaced",
-                    record.index,
-                    blob.id
-                );
-                let compressed = record.flags.get() & CHUNK_COMPRESSED != 0;
-                table.chunks.push(Chunk {
-                    page: page as u32,
-                    size,
-                    index: record.index.get(),
-                    frame: Frame {
-                        offset: record.compressed_offset.get(),
-                        stored_size: record.compressed_size.get(),
-                        decoded_size: size,
-                        compressor: if compressed { blob.compressor } else { Compressor::None },
-                    },
-                    offset_in_frame: 0,
-                    digest: record.digest,
-                });
-            }
-            if blob.context().is_none() {
-                table.check_frames(&blob.id)?;
-            }
-            Ok(table)
-        });
-        tables.collect()
+        let mut tables = Vec::new();
+        for (blob, count) in blobs.iter().zip(counts) {
+            let chunks = MappedVec::new(allocate(count * size_of::<Chunk>())?);
+            tables.push(ChunkTable::new(chunks, blob.digester));
+        }
+        for record in records {
+            let blob = record.blob_index.get() as usize;
+            tables[blob].chunks.push(self.chunk(&blobs[blob], record)?);
+        }
+        for (blob, table) in blobs.iter().zip(&mut tables) {
+            table.sort(blob)?;
+        }
+        Ok(tables)
+    }
+
+    fn chunk(&self, blob: &Blob, record: &ChunkRecord) -> Result<Chunk> {
+        let offset = record.uncompressed_offset.get();
+        let size = record.uncompressed_size.get();
+        let page = offset / BLOCK_SIZE;
+        require!(
+            offset.is_multiple_of(BLOCK_SIZE)
+                && (1..=self.chunk_size()).contains(&size)
+                && page + layout::blocks(size.into()) <= blob.blocks.into(),
+            "chunk {} of blob {} is misplaced",
+            record.index,
+            blob.id
+        );
+        let is_compressed = record.flags.get() & CHUNK_COMPRESSED != 0;
+        Ok(Chunk {
+            page: page as u32,
+            size,
+            index: record.index.get(),
+            frame: Frame {
+                offset: record.compressed_offset.get(),
+                stored_size: record.compressed_size.get(),
+                decoded_size: size,
+                compressor: if is_compressed { blob.compressor } else { Compressor::None },
+            },
+            offset_in_frame: 0,
+            digest: record.digest,
+        })
     }
 }

@@ -7,85 +7,114 @@ use bytes::Bytes;
 use crate::codec::Compressor;
 use crate::error::require;
 use crate::layout::{
-    BatchRecord, ContextEntryV2, ContextHeader, MAX_CONTEXT_SIZE, ZranRecord, context_flag,
-    slice_at, struct_at,
+    BatchRecord, ContextEntryV2, ContextHeader, ZranRecord, context_flag, slice_at, struct_at,
 };
 use crate::zran::Checkpoint;
-use crate::{Blob, ChunkTable, Error, Frame, Result};
+use crate::{Blob, Chunk, ChunkTable, Error, Frame, Result};
+
+/// A decoded context table: an entry for each chunk, then a record for each group of chunks that
+/// share a frame, and then, for a gzip layer, the groups' windows.
+#[derive(Debug)]
+pub(crate) struct Context {
+    bytes: Bytes,
+    entry_count: u32,
+    group_count: u32,
+}
 
 impl ChunkTable {
     /// Fills in the frames from `stored`, the bytes at [`Blob::context`].
-    pub fn locate_frames(&mut self, blob: &Blob, stored: &[u8]) -> Result<()> {
-        let size = blob.entry.context_uncompressed_size.get();
-        if size > MAX_CONTEXT_SIZE {
-            return Err(Error::TooLarge {
-                what: "a context table's size",
-                limit: MAX_CONTEXT_SIZE,
-            });
-        }
+    ///
+    /// `memory` has [`Blob::context_size`] bytes. The table of a gzip layer keeps it.
+    pub fn locate_frames(
+        &mut self,
+        blob: &Blob,
+        stored: &[u8],
+        mut memory: impl AsRef<[u8]> + AsMut<[u8]> + Send + 'static,
+    ) -> Result<()> {
         let table_size = blob.entry.context_compressed_size.get();
         let header: &ContextHeader = struct_at(stored, table_size, "the context header")?;
-        let mut context = vec![0; size as usize];
         Compressor::from_code(blob.entry.context_compressor.get())?
-            .decompress(&stored[..table_size as usize], &mut context)?;
-        let context = Bytes::from(context);
-
-        let count = blob.entry.chunk_count.get().into();
-        let entries: &[ContextEntryV2] = slice_at(&context, 0, count, "the context table")?;
-        let groups = context.slice(size_of_val(entries)..);
-        let mut previous_group = None;
-        for chunk in &mut self.chunks {
-            let entry =
-                entries.get(chunk.index as usize).ok_or(Error::OutOfBounds("a context entry"))?;
-            let (uncompressed, compressed) = (entry.uncompressed.get(), entry.compressed.get());
-            require!(
-                uncompressed as u32 == chunk.page
-                    && (uncompressed >> 32) as u32 & 0xFF_FFFF == chunk.size - 1,
-                "the context table of blob {} disagrees with the bootstrap",
-                blob.id
-            );
-            let (flags, group) = ((uncompressed >> 56) as u8, entry.group_index.get());
-            if blob.is_layer() {
-                let (frame, checkpoint) =
-                    in_layer(&groups, group, header.group_count.get(), chunk.page)?;
-                if previous_group.replace(group) != Some(group) {
-                    self.checkpoints.push(checkpoint);
-                }
-                (chunk.frame, chunk.offset_in_frame) = (frame, entry.group_offset.get());
-                continue;
-            }
-            let mut sizes = ((compressed >> 40) as u32, chunk.size);
-            let mut is_compressed = flags & context_flag::COMPRESSED != 0;
-            if flags & context_flag::BATCHED != 0 {
-                let offset = u64::from(group) * size_of::<BatchRecord>() as u64;
-                let batch: &BatchRecord = struct_at(&groups, offset, "a batch")?;
-                sizes = (batch.compressed_size.get(), batch.decoded_size.get());
-                is_compressed = sizes.0 != sizes.1;
-                chunk.offset_in_frame = entry.group_offset.get();
-            }
-            chunk.frame = Frame {
-                offset: compressed & 0xFF_FFFF_FFFF,
-                stored_size: sizes.0,
-                decoded_size: sizes.1,
-                compressor: if is_compressed { blob.compressor } else { Compressor::None },
-            };
+            .decompress(&stored[..table_size as usize], memory.as_mut())?;
+        let context = Context {
+            bytes: Bytes::from_owner(memory),
+            entry_count: blob.entry.chunk_count.get(),
+            group_count: header.group_count.get(),
+        };
+        for chunk in self.chunks.iter_mut() {
+            context.locate(blob, chunk)?;
         }
+        self.gzip = blob.is_layer().then_some(context);
         self.check_frames(&blob.id)
     }
 }
 
-/// `groups` holds the zran records, then their windows.
-fn in_layer(groups: &Bytes, group: u32, count: u32, page: u32) -> Result<(Frame, Checkpoint)> {
-    let records: &[ZranRecord] = slice_at(groups, 0, count.into(), "the gzip index")?;
-    let record = records.get(group as usize).ok_or(Error::OutOfBounds("a gzip checkpoint"))?;
-    let window_offset = record.window_offset.get().saturating_add(size_of_val(records) as u64);
-    let window = slice_at(groups, window_offset, record.window_size.get().into(), "a gzip window")?;
-    let frame = Frame {
-        offset: record.stored_offset.get(),
-        stored_size: record.stored_size.get(),
-        decoded_size: record.decoded_size.get(),
-        compressor: Compressor::Gzip,
-    };
-    let window = groups.slice_ref(window);
-    Ok((frame, Checkpoint { page, byte: record.byte, bits: record.bits, window }))
+impl Context {
+    /// Where an inflater starts in order to decode this chunk of a gzip layer.
+    pub fn checkpoint(&self, chunk: &Chunk) -> Result<Checkpoint<'_>> {
+        let (record, window) = self.gzip_group(self.entry(chunk)?)?;
+        Ok(Checkpoint { byte: record.byte, bits: record.bits, window })
+    }
+
+    fn locate(&self, blob: &Blob, chunk: &mut Chunk) -> Result<()> {
+        let entry = self.entry(chunk)?;
+        let uncompressed = entry.uncompressed.get();
+        require!(
+            uncompressed as u32 == chunk.page
+                && (uncompressed >> 32) as u32 & 0xFF_FFFF == chunk.size - 1,
+            "the context table of blob {} disagrees with the bootstrap",
+            blob.id
+        );
+        if blob.is_layer() {
+            let (record, _) = self.gzip_group(entry)?;
+            chunk.offset_in_frame = entry.group_offset.get();
+            chunk.frame = Frame {
+                offset: record.stored_offset.get(),
+                stored_size: record.stored_size.get(),
+                decoded_size: record.decoded_size.get(),
+                compressor: Compressor::Gzip,
+            };
+            return Ok(());
+        }
+        let flags = (uncompressed >> 56) as u8;
+        let mut stored_size = (entry.compressed.get() >> 40) as u32;
+        let mut decoded_size = chunk.size;
+        let mut is_compressed = flags & context_flag::COMPRESSED != 0;
+        if flags & context_flag::BATCHED != 0 {
+            let offset = u64::from(entry.group_index.get()) * size_of::<BatchRecord>() as u64;
+            let batch: &BatchRecord =
+                struct_at(&self.bytes, self.groups_offset() + offset, "a batch")?;
+            stored_size = batch.compressed_size.get();
+            decoded_size = batch.decoded_size.get();
+            is_compressed = stored_size != decoded_size;
+            chunk.offset_in_frame = entry.group_offset.get();
+        }
+        chunk.frame = Frame {
+            offset: entry.compressed.get() & 0xFF_FFFF_FFFF,
+            stored_size,
+            decoded_size,
+            compressor: if is_compressed { blob.compressor } else { Compressor::None },
+        };
+        Ok(())
+    }
+
+    fn entry(&self, chunk: &Chunk) -> Result<&ContextEntryV2> {
+        let entries = slice_at(&self.bytes, 0, self.entry_count.into(), "the context table")?;
+        entries.get(chunk.index as usize).ok_or(Error::OutOfBounds("a context entry"))
+    }
+
+    fn groups_offset(&self) -> u64 {
+        u64::from(self.entry_count) * size_of::<ContextEntryV2>() as u64
+    }
+
+    /// The record and the window of the entry's group.
+    fn gzip_group(&self, entry: &ContextEntryV2) -> Result<(&ZranRecord, &[u8])> {
+        let records: &[ZranRecord] =
+            slice_at(&self.bytes, self.groups_offset(), self.group_count.into(), "the gzip index")?;
+        let record = records.get(entry.group_index.get() as usize);
+        let record = record.ok_or(Error::OutOfBounds("a gzip checkpoint"))?;
+        let windows_offset = self.groups_offset() + size_of_val(records) as u64;
+        let offset = windows_offset.saturating_add(record.window_offset.get());
+        let size = record.window_size.get().into();
+        Ok((record, slice_at(&self.bytes, offset, size, "a gzip window")?))
+    }
 }

@@ -88,6 +88,7 @@ impl<'a> Inode<'a> {
     fn entry_in(&self, content: Block<'a>, block: u64, index: u64) -> Result<DirEntry<'a>> {
         let (name, dirent) = (self.name_in(content, index)?, &content.1[index as usize]);
         let kind = Kind::ALL.get(usize::from(dirent.file_type).wrapping_sub(1));
+        let kind = kind.filter(|_| dirent.reserved == 0);
         let kind = *kind.ok_or_else(|| self.bad("has a damaged directory entry"))?;
         let is_last = index + 1 == content.1.len() as u64;
         let next = if is_last { (block + 1) * BLOCK_SIZE } else { block * BLOCK_SIZE + index + 1 };

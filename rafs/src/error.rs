@@ -16,12 +16,22 @@ pub enum Error {
     BadInode { nid: u64, problem: &'static str },
     #[error("{what} exceeds the limit of {limit}")]
     TooLarge { what: &'static str, limit: u64 },
+    #[error("there is not enough memory for it")]
+    OutOfMemory,
     #[error("it does not decompress: {0}")]
     Decompress(String),
     #[error("it does not match its digest")]
     DigestMismatch,
     #[error("{path}: {problem}")]
     Path { path: String, problem: &'static str },
+}
+
+/// Fails with [`Error::TooLarge`] if `amount` exceeds `limit`.
+pub fn check_limit(what: &'static str, amount: u64, limit: u64) -> Result<()> {
+    if amount > limit {
+        return Err(Error::TooLarge { what, limit });
+    }
+    Ok(())
 }
 
 /// Fails with [`Error::Malformed`] unless the condition holds.

@@ -117,7 +117,7 @@ impl<'a> Inode<'a> {
         {
             return Err(bad("has an unknown data layout"));
         }
-        let mut reserved: u32 = compact.reserved.get();
+        let mut is_reserved_clear = compact.reserved == 0 && compact.reserved2 == 0;
         if compact.format.get() & inode_format::EXTENDED != 0 {
             let extended: &ExtendedInode = struct_at(bytes, offset, "an inode")?;
             inode.nlink = extended.nlink.get();
@@ -126,10 +126,11 @@ impl<'a> Inode<'a> {
             (inode.mtime, inode.mtime_nanos) =
                 (extended.mtime.get().cast_signed(), extended.mtime_nanos.get());
             inode.end = offset + size_of::<ExtendedInode>() as u64;
-            reserved = extended.reserved.get().into();
+            is_reserved_clear = extended.reserved == 0 && extended.reserved2 == [0; 16];
         }
-        // Newer kernels take it for the top of a block address, or add it to the time.
-        if reserved != 0 {
+        // Newer kernels take the first for the top of a block address, or add it to the time.
+        // The second is where the next such field will go.
+        if !is_reserved_clear {
             return Err(bad("has reserved fields set"));
         }
         if let Some(words) = compact.xattr_count.get().checked_sub(1) {

@@ -1,7 +1,8 @@
 //! The media types, annotations and file names that mark a RAFS image in a registry.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 
+use crate::check_limit;
 use crate::layout::MAX_BOOTSTRAP_SIZE;
 
 pub const BLOB_MEDIA_TYPE: &str = "application/vnd.oci.image.layer.nydus.blob.v1";
@@ -20,6 +21,8 @@ pub const REFERENCE_ANNOTATION: &str = "containerd.io/snapshot/nydus-ref";
 pub const ORIGIN_ANNOTATION: &str = "lazuli.origin";
 /// On the layer that is a start-up pack. Its value is a [`crate::pack::IndexLocation`].
 pub const PACK_ANNOTATION: &str = "containerd.io/snapshot/lazuli-pack";
+/// On the layer whose content is a [`crate::pack::seal`].
+pub const SEAL_ANNOTATION: &str = "lazuli.seal";
 
 /// Where a container finds its command if the image sets no `PATH`.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -28,20 +31,29 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 pub const BOOTSTRAP_PATH: &str = "image/image.boot";
 pub const MAX_BOOTSTRAP_LAYER_SIZE: u64 = 1 << 30;
 
+/// The most that `stored` bytes of an image's metadata may unpack to.
+///
+/// Real bootstraps and context tables shrink to a third or a tenth. The bound keeps the work of
+/// opening an image in proportion to what its author had to send.
+pub fn max_unpacked_size(stored: u64) -> u64 {
+    stored.saturating_mul(64).saturating_add(256 << 20)
+}
+
+/// Fails if a bootstrap of `size` bytes may not come out of a layer of `layer_size` bytes.
+fn check_bootstrap_size(size: u64, layer_size: u64) -> crate::Result<()> {
+    check_limit("the bootstrap's size", size, MAX_BOOTSTRAP_SIZE)?;
+    check_limit("the bootstrap's size, for so small a layer,", size, max_unpacked_size(layer_size))
+}
+
 /// Finds the bootstrap in its gzip layer, and lets `read` have it.
-pub fn with_bootstrap<T>(
-    layer: impl BufRead,
-    read: impl FnOnce(&mut dyn Read) -> T,
-) -> io::Result<T> {
-    // Other files may precede the bootstrap, but none is larger.
-    let tar = flate2::bufread::MultiGzDecoder::new(layer).take(2 * MAX_BOOTSTRAP_SIZE);
+pub fn with_bootstrap<T>(layer: &[u8], read: impl FnOnce(&mut dyn Read) -> T) -> io::Result<T> {
+    let tar = flate2::bufread::MultiGzDecoder::new(layer);
     for entry in tar::Archive::new(tar).entries()?.raw(true) {
         let mut entry = entry?;
+        // Other files may precede the bootstrap, and passing over them takes as long as reading.
+        let end = entry.raw_file_position().saturating_add(entry.size());
+        check_bootstrap_size(end, layer.len() as u64).map_err(io::Error::other)?;
         if entry.path_bytes().as_ref() == BOOTSTRAP_PATH.as_bytes() {
-            if entry.size() > MAX_BOOTSTRAP_SIZE {
-                let (what, limit) = ("the bootstrap's size", MAX_BOOTSTRAP_SIZE);
-                return Err(io::Error::other(crate::Error::TooLarge { what, limit }));
-            }
             return Ok(read(&mut entry));
         }
     }

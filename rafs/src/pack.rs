@@ -2,6 +2,9 @@
 //!
 //! A pack is its compressed index, then zstd frames of whole pages. The manifest holds the index's
 //! digest, and the index each frame's, so a frame is checked as it arrives.
+//!
+//! A pack's pages cannot be checked against the chunks' digests, so an image's identity must cover
+//! the pack. A manifest's digest does. A chain ID covers only layers, and hence the pack's [`seal`].
 
 use std::fmt;
 use std::ops::Range;
@@ -13,12 +16,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::codec::{Compressor, Digest, Digester};
 use crate::error::require;
 use crate::layout::{BLOCK_SIZE, disk_structs, slice_at, struct_at};
+use crate::mapped_vec::{MappedVec, anonymous_memory};
 use crate::{Chunk, ChunkTable, Error, Frame, Result};
 
 pub const VERSION: u32 = 1;
 /// 256 GiB.
 pub const MAX_PAGES: u64 = 1 << 26;
-const MAX_INDEX_SIZE: u32 = 64 << 20;
+/// Enough for the frames of [`MAX_PAGES`] and half a million runs.
+const MAX_INDEX_SIZE: u32 = 16 << 20;
+const SEAL_PREFIX: &str = "lazuli pack seal\n";
 
 disk_structs! {
     /// Followed by the frames' records, then the runs.
@@ -132,7 +138,7 @@ impl Index {
     /// Describes the pack as a blob whose chunks are the frames, so that it is fetched like any other.
     pub fn chunk_table(&self, location: &IndexLocation) -> Result<ChunkTable> {
         let (mut page, mut offset) = (0, u64::from(location.stored_size));
-        let mut chunks = Vec::with_capacity(self.frames.len());
+        let mut chunks = MappedVec::new(anonymous_memory(self.frames.len() * size_of::<Chunk>())?);
         for (index, record) in (0..).zip(&self.frames) {
             let (size, stored_size) =
                 (record.pages.get().saturating_mul(BLOCK_SIZE as u32), record.stored_size.get());
@@ -153,6 +159,11 @@ impl Index {
         table.check_frames("of the pack")?;
         Ok(table)
     }
+}
+
+/// The content of the layer that seals a pack whose annotation has this text.
+pub fn seal(annotation: &str) -> Vec<u8> {
+    format!("{SEAL_PREFIX}{annotation}").into_bytes()
 }
 
 impl fmt::Display for IndexLocation {

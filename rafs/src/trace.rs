@@ -6,11 +6,14 @@ use std::ops::Range;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
-use crate::error::require;
+use crate::error::{check_limit, require};
 use crate::pack::Run;
+use crate::ranges::join_keyed;
 use crate::{Bootstrap, Error, Kind, Result, layout};
 
 const VERSION: u32 = 1;
+/// A few bytes of a pack's index can name a path of thousands.
+const MAX_PATH_BYTES: u64 = 64 << 20;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,11 +31,15 @@ impl Trace {
         let mut positions: HashMap<u64, Option<usize>> =
             runs.iter().map(|run| (run.nid.get().into(), None)).collect();
         let mut files = Vec::new();
+        let mut path_bytes = 0;
         bootstrap.walk(|path, inode| {
             if let (Kind::File, Some(position @ None)) = (inode.kind, positions.get_mut(&inode.nid))
             {
                 *position = Some(files.len());
-                files.push(percent_encode(path, ESCAPED).to_string());
+                let path = percent_encode(path, ESCAPED).to_string();
+                path_bytes += (size_of::<String>() + path.len()) as u64;
+                check_limit("the size of the trace's paths", path_bytes, MAX_PATH_BYTES)?;
+                files.push(path);
             }
             Ok::<_, Error>(())
         })?;
@@ -77,12 +84,10 @@ impl Trace {
         // By file and first page, the ends of disjoint ranges.
         let mut seen: BTreeMap<(u64, u32), u32> = BTreeMap::new();
         let mut kept: Vec<(u64, Range<u32>)> = Vec::new();
-        let mut keep = |nid, pages: Range<u32>| match kept.last_mut() {
-            _ if pages.is_empty() => {}
-            Some((last_nid, last)) if *last_nid == nid && last.end == pages.start => {
-                last.end = pages.end;
+        let mut keep = |nid, pages: Range<u32>| {
+            if !pages.is_empty() {
+                kept.push((nid, pages));
             }
-            _ => kept.push((nid, pages)),
         };
         for run in runs {
             let (nid, pages) = (run.nid.get().into(), run.page_range());
@@ -101,7 +106,7 @@ impl Trace {
             keep(nid, covered..pages.end);
             seen.insert((nid, start), covered.max(pages.end));
         }
-        kept.into_iter().map(|(nid, pages)| Run::new(nid, pages)).collect()
+        join_keyed(kept).into_iter().map(|(nid, pages)| Run::new(nid, pages)).collect()
     }
 }
 

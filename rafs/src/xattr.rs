@@ -5,8 +5,8 @@ use crate::{Inode, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Xattr<'a> {
-    prefix: &'static [u8],
-    suffix: &'a [u8],
+    pub(crate) prefix: &'static [u8],
+    pub(crate) suffix: &'a [u8],
     pub value: &'a [u8],
 }
 

@@ -2,8 +2,6 @@
 
 use std::io;
 
-use bytes::Bytes;
-
 use crate::inflate::Inflater;
 
 /// The most that one frame may decode to, and the most that it may take in the layer.
@@ -12,18 +10,16 @@ const GZIP_TRAILER_SIZE: usize = 8;
 
 /// What an inflater knows at the start of a frame.
 #[derive(Debug, Clone)]
-pub(crate) struct Checkpoint {
-    /// The first page of the chunks in its frame.
-    pub page: u32,
+pub(crate) struct Checkpoint<'a> {
     pub byte: u8,
     pub bits: u8,
-    pub window: Bytes,
+    pub window: &'a [u8],
 }
 
-impl Checkpoint {
+impl Checkpoint<'_> {
     /// Fills `decoded`. `stored` may go on for longer, and through several gzip members.
     pub fn decode(&self, mut stored: &[u8], mut decoded: &mut [u8]) -> io::Result<()> {
-        let mut inflater = Inflater::resume(self.byte, self.bits, &self.window)?;
+        let mut inflater = Inflater::resume(self.byte, self.bits, self.window)?;
         // Only the first member is read as a raw stream, which leaves its trailer behind.
         let mut trailer = GZIP_TRAILER_SIZE;
         let mut was_idle = false;

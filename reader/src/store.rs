@@ -81,6 +81,7 @@ impl Store {
             platform,
             prefetch,
             follow_referrers: false,
+            identity: Default::default(),
         })?)
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::document::parse_json;
+use crate::document::{parse_bounded_json, parse_json};
 use crate::oci::{Descriptor, Digest, MediaType};
 use crate::remote::Remote;
 use crate::repository::Store;
@@ -31,10 +31,12 @@ impl Repository {
             Some(pages) => pages,
             None => Vec::from_iter(self.find_tag(&fallback_tag(subject)).await?),
         };
-        Ok(entries(&pages)?
-            .into_iter()
-            .filter_map(|entry| serde_json::from_value(entry).ok())
-            .collect())
+        let mut referrers = Vec::new();
+        for page in &pages {
+            let entries = entries(page)?.into_iter();
+            referrers.extend(entries.filter_map(|entry| serde_json::from_value(entry).ok()));
+        }
+        Ok(referrers)
     }
 
     /// Stores a manifest that has a subject. A registry without the referrers API gets the list that
@@ -54,7 +56,7 @@ impl Repository {
         if old.as_ref().is_some_and(|old| *old.descriptor.media_type() != MediaType::ImageIndex) {
             return Err(Error::unusable(format!("the tag {tag}"), "it is not a list of referrers"));
         }
-        let mut entries = entries(old.as_slice())?;
+        let mut entries = old.as_ref().map(entries).transpose()?.unwrap_or_default();
         entries.retain(|entry| entry["artifactType"] != artifact_type);
         let mut entry = json!(document.descriptor);
         entry["artifactType"] = artifact_type.into();
@@ -81,11 +83,8 @@ pub fn fallback_tag(subject: &Digest) -> String {
     format!("{}-{}", subject.algorithm(), subject.digest())
 }
 
-fn entries(pages: &[Document]) -> Result<Vec<Value>> {
-    let mut entries = Vec::new();
-    for page in pages {
-        let index: Value = parse_json("the list of referrers", &page.bytes)?;
-        entries.extend(index["manifests"].as_array().into_iter().flatten().cloned());
-    }
-    Ok(entries)
+fn entries(page: &Document) -> Result<Vec<Value>> {
+    let mut index: Value = parse_bounded_json("the list of referrers", &page.bytes)?;
+    let entries = index.get_mut("manifests").and_then(Value::as_array_mut);
+    Ok(entries.map(std::mem::take).unwrap_or_default())
 }

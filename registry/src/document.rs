@@ -14,6 +14,8 @@ pub const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.
 pub const DOCKER_INDEX: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
 /// Twice what registries are expected to accept.
 pub const MAX_MANIFEST_SIZE: u64 = 8 << 20;
+/// A value of two bytes can take hundreds once it is parsed. A layer's descriptor has about ten.
+const MAX_JSON_VALUES: usize = 1 << 16;
 
 /// Platform keys as the specification spells them, and as oci-spec's serde derive does.
 const PLATFORM_KEYS: [(&str, &str); 2] =
@@ -48,8 +50,8 @@ impl Document {
     }
 
     /// Takes the media type from the content, which the digest covers and a header does not.
-    pub(crate) fn from_content(bytes: Bytes) -> Result<Self> {
-        let value: Value = parse_json("the manifest", &bytes)?;
+    pub fn from_content(bytes: Bytes) -> Result<Self> {
+        let value: Value = parse_bounded_json("the manifest", &bytes)?;
         let media_type = match value["mediaType"].as_str() {
             Some(name) => name.into(),
             None if value["manifests"].is_array() => MediaType::ImageIndex,
@@ -60,7 +62,7 @@ impl Document {
 
     pub fn parse(&self) -> Result<Manifest> {
         let what = format!("manifest {}", self.descriptor.digest());
-        let mut value: Value = parse_json(&what, &self.bytes)?;
+        let mut value: Value = parse_bounded_json(&what, &self.bytes)?;
         if value["schemaVersion"] != 2 {
             return Err(Error::unusable(what, "only schema version 2 is supported"));
         }
@@ -95,4 +97,37 @@ fn rename_platform_keys(index: &mut Value, renames: [(&str, &str); 2]) {
 pub(crate) fn parse_json<T: DeserializeOwned>(what: impl Display, bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
         .map_err(|source| Error::Json { what: what.to_string(), source })
+}
+
+/// Parses JSON that an image's author wrote, in little memory whatever its shape.
+pub fn parse_bounded_json<T: DeserializeOwned>(what: impl Display, bytes: &[u8]) -> Result<T> {
+    if count_values(bytes) > MAX_JSON_VALUES {
+        let reason = format!("it exceeds the limit of {MAX_JSON_VALUES} JSON values");
+        return Err(Error::unusable(what, reason));
+    }
+    parse_json(what, bytes)
+}
+
+/// Each value but the outermost follows a comma or an opening bracket that is outside any string.
+fn count_values(json: &[u8]) -> usize {
+    let mut count = 1;
+    let mut in_string = false;
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn punctuation_in_strings_is_not_counted() {
+        assert_eq!(super::count_values(br#"{"a,\"[": [1, "{\\", {"b": 2}]}"#), 6);
+    }
 }

@@ -22,7 +22,9 @@ pub use attached::fallback_tag;
 pub use body::Body;
 pub use client::{Client, Options};
 pub use digest::{Hasher, sha256};
-pub use document::{DOCKER_INDEX, DOCKER_MANIFEST, Document, MAX_MANIFEST_SIZE, Manifest};
+pub use document::{
+    DOCKER_INDEX, DOCKER_MANIFEST, Document, MAX_MANIFEST_SIZE, Manifest, parse_bounded_json,
+};
 pub use error::{Error, Result, describe};
 pub use platform::{format_platform, host_platform, parse_platform, platform_matches};
 pub use reference::Reference;

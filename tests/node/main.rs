@@ -7,6 +7,7 @@ mod containerd;
 mod limit;
 mod operations;
 mod owners;
+mod packs;
 mod semantics;
 mod switching;
 

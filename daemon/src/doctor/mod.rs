@@ -103,6 +103,7 @@ impl Place {
             platform: None,
             prefetch: Prefetch::None,
             follow_referrers: false,
+            identity: Default::default(),
         };
         let mut image = Client::connect(&self.cache)?.open(request, transport)?;
         // A complete blob would be read without the daemon, and so prove less.

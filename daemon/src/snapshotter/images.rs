@@ -121,6 +121,7 @@ impl Snapshotter {
             platform: None,
             prefetch: self.settings.prefetch,
             follow_referrers: false,
+            identity: lazuli_engine::Identity::ChainId,
         };
         let form =
             if self.is_for_kata(plugin) { Form::Disk } else { Form::Tree(self.settings.transport) };

@@ -2,6 +2,7 @@
 //!
 //! containerd files a layer under a chain id that the image itself claims, and checks the claim only
 //! by unpacking. So a bootstrap is left to containerd to unpack, and must be the one that is mounted.
+//! The engine trusts a pack by the config's diff IDs, so those must make up the snapshot's chain id.
 
 use std::fs;
 use std::sync::Arc;
@@ -50,12 +51,17 @@ impl Snapshotter {
             return Ok(Content::Files);
         }
         let (name, reference) = source(labels)?;
+        let chain = labels.get(CHAIN_ID).ok_or(Error::NoLabels)?;
         if has(BOOTSTRAP_ANNOTATION) {
             let image = LazyImage { name, ..self.mount_image(plugin, &reference)? };
+            // containerd does not ask about layers that it has already, so they were not checked.
+            if self.mounted_chain_id(&reference).as_ref() != Some(chain) {
+                return Err(Error::FalseClaim(image.name));
+            }
             tracing::info!(image = image.name, "pulled lazily");
             return Ok(Content::Lazy(image.into()));
         }
-        let (chain, layer) = labels.get(CHAIN_ID).zip(labels.get(LAYER)).ok_or(Error::NoLabels)?;
+        let layer = labels.get(LAYER).ok_or(Error::NoLabels)?;
         // A blob is its own diff ID.
         let expected = match self.store.lock().get(plugin, parent) {
             _ if parent.is_empty() => layer.clone(),
@@ -67,6 +73,13 @@ impl Snapshotter {
         }
         self.mount_image_early(plugin, reference);
         Ok(Content::Skipped(name))
+    }
+
+    /// The chain id that the config of a mounted image gives, as the engine reads it.
+    fn mounted_chain_id(&self, reference: &Reference) -> Option<String> {
+        let mut sessions = self.daemon.mounts.sessions().into_iter();
+        let session = sessions.find(|session| session.reference == *reference)?;
+        Some(lazuli_engine::chain_id(&session.image.config)?.to_string())
     }
 
     /// Compares what containerd unpacked and checked with the cache's copy, which then is the only one.

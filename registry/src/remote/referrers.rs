@@ -16,6 +16,8 @@ impl Remote {
             .header(header::ACCEPT, MediaType::ImageIndex.as_ref());
         let (what, mut pages) =
             (|| format!("the referrers of {}", self.describe(subject)), Vec::new());
+        // All pages together may be as large as one manifest.
+        let mut room = MAX_MANIFEST_SIZE;
         while pages.len() < MAX_PAGES {
             let get = || async {
                 let mut response = self.send(&request).await?.success(what).await?;
@@ -23,7 +25,7 @@ impl Remote {
                     .header("link")
                     .and_then(next_page)
                     .and_then(|to| response.url.join(to).ok());
-                Ok((response.bytes(MAX_MANIFEST_SIZE).await?, next))
+                Ok((response.bytes(room).await?, next))
             };
             let (bytes, next) = match self.host.retry().few_tries().run(get).await {
                 Err(Error::NotFound { .. } | Error::Refused { .. }) if pages.is_empty() => {
@@ -31,6 +33,7 @@ impl Remote {
                 }
                 other => other?,
             };
+            room -= bytes.len() as u64;
             pages.push(Document::new(MediaType::ImageIndex, bytes));
             match next.filter(|url| self.host.is_origin_of(url)) {
                 Some(url) => request.url = url,

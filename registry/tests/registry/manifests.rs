@@ -32,7 +32,7 @@ fn other_documents_are_refused() {
         (MediaType::ImageManifest, r#"{"schemaVersion":3}"#.into(), "only schema version 2"),
         (MediaType::ImageManifest, r#"{"schemaVersion":2}"#.into(), "missing field"),
         (MediaType::ImageConfig, r#"{"schemaVersion":2}"#.into(), "neither an image nor an index"),
-        (MediaType::ImageIndex, "[".repeat(100_000), "recursion limit"),
+        (MediaType::ImageIndex, "[".repeat(10_000), "recursion limit"),
     ] {
         assert_says(&Document::new(kind, text).parse().unwrap_err(), words);
     }
