@@ -9,9 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::local::Local;
 use crate::reference::Place;
-use crate::remote::{Hosts, Remote};
+use crate::remote::{Hosts, Remote, SpoolSpace, TemporaryFolder};
 use crate::repository::Store;
 use crate::{CredentialProviders, Proxies, Reference, Repository, Result};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +27,7 @@ pub struct Options {
     /// PEM certificates to trust besides the system's.
     pub ca_file: Option<PathBuf>,
     /// How long a request that makes no progress is retried. The default is 30 seconds.
+    /// Without one, the reads of a mount then start over, and so wait through any outage.
     pub deadline: Option<Duration>,
     /// The folder of containerd's hosts.toml files, which name mirrors and certificates.
     pub hosts_dir: Option<PathBuf>,
@@ -35,6 +38,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// The deadline, or its default.
+    pub fn deadline(&self) -> Duration {
+        self.deadline.unwrap_or(DEFAULT_DEADLINE)
+    }
+
     /// The defaults, with the credentials and proxies that `docker` would use.
     pub fn from_env() -> Self {
         let folder = match env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()) {
@@ -60,7 +68,12 @@ pub struct Client {
 
 impl Client {
     pub fn new(options: Options) -> Self {
-        Self { hosts: Arc::new(Hosts::new(options)) }
+        Self::with_spool_space(options, Arc::new(TemporaryFolder))
+    }
+
+    /// A client that keeps whole blobs in `space` where a registry has no ranges.
+    pub fn with_spool_space(options: Options, space: Arc<dyn SpoolSpace>) -> Self {
+        Self { hosts: Arc::new(Hosts::new(options, space)) }
     }
 
     /// Opens a repository for reading. Reads its hosts.toml, and touches nothing else.

@@ -28,6 +28,9 @@ pub use document::{
 pub use error::{Error, Result, describe};
 pub use platform::{format_platform, host_platform, parse_platform, platform_matches};
 pub use reference::Reference;
-pub use remote::{Challenge, Credential, CredentialProviders, Proxies, PullSecrets, read_toml};
+pub use remote::{
+    Challenge, Credential, CredentialProviders, Proxies, PullSecrets, SpoolAllowance, SpoolSpace,
+    read_toml,
+};
 pub use repository::{Lane, Repository};
 pub use upload::Upload;

@@ -162,7 +162,7 @@ async fn open(
             let mut spools = remote.spools.lock();
             let spool = match spools.get(&digest).filter(|spool| !spool.has_failed()) {
                 Some(spool) => spool.clone(),
-                None => Arc::new(Spool::start(response)?),
+                None => Arc::new(Spool::start(response, &*remote.host.spool_space)?),
             };
             spools.insert(digest, spool.clone());
             Ok(Source::Spool(spool))

@@ -15,6 +15,7 @@ use super::auth::Authorizer;
 use super::endpoints::Endpoint;
 use super::message::{Request, Response, authority};
 use super::retry::Retry;
+use super::spool::SpoolSpace;
 use super::tls::PLAIN_HTTP_REMEDY;
 use super::transport::Transport;
 use crate::reference::{DOCKER_HUB, DOCKER_HUB_API};
@@ -32,14 +33,14 @@ type HostKey = (String, Endpoint, bool);
 /// The registries that a client has used.
 pub(crate) struct Hosts {
     transport: Arc<Transport>,
-
+    spool_space: Arc<dyn SpoolSpace>,
     known: Mutex<HashMap<HostKey, Arc<Host>>>,
 }
 
 impl Hosts {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: Options, spool_space: Arc<dyn SpoolSpace>) -> Self {
         let transport = Arc::new(Transport::new(options, Default::default()));
-        Self { transport, known: Mutex::default() }
+        Self { transport, spool_space, known: Mutex::default() }
     }
 
     pub(super) fn options(&self) -> &Options {
@@ -62,7 +63,7 @@ impl fmt::Debug for Hosts {
 pub(crate) struct Host {
     pub(super) name: String,
     pub(super) transport: Arc<Transport>,
-
+    pub(super) spool_space: Arc<dyn SpoolSpace>,
     pub(super) endpoint: Endpoint,
     /// The registry that a mirror stands in for.
     mirrored: Option<String>,
@@ -97,7 +98,7 @@ impl Host {
             // A mirror logs in under its own name, so the registry's credentials never reach it.
             name: if is_mirror { authority(&plain) } else { registry.clone() },
             transport,
-
+            spool_space: hosts.spool_space.clone(),
             endpoint,
             mirrored: is_proxy.then_some(registry),
             plain,

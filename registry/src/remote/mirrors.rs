@@ -1,6 +1,7 @@
 //! Failover: mirrors in their order, then the origin, then the mirrors that failed lately.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,17 +21,26 @@ const SHARE_OF_DEADLINE: u32 = 10;
 
 /// Until when a mirror is passed over: for one blob or manifest, or with no name for all.
 #[derive(Default)]
-pub(super) struct Rests(Mutex<HashMap<Option<String>, Instant>>);
+pub(super) struct Rests {
+    ends: Mutex<HashMap<Option<String>, Instant>>,
+    /// Whether the mirror gave no answer when it was last asked.
+    was_unreachable: AtomicBool,
+}
 
 impl Rests {
     fn begin(&self, name: Option<&str>) {
-        let (mut rests, now) = (self.0.lock(), Instant::now());
+        let mut rests = self.ends.lock();
+        let now = Instant::now();
         rests.retain(|_, end| *end > now);
         rests.insert(name.map(String::from), now + REST);
     }
 
+    fn is_down(&self) -> bool {
+        self.was_unreachable.load(Relaxed)
+    }
+
     fn covers(&self, name: &str) -> bool {
-        let rests = self.0.lock();
+        let rests = self.ends.lock();
         let is_resting = |key| rests.get(&key).is_some_and(|end| *end > Instant::now());
         is_resting(None) || is_resting(Some(name.into()))
     }
@@ -53,8 +63,16 @@ impl Remote {
         lane: Lane,
     ) -> Result<Response> {
         let is_good = |response: &Response| range.is_none() || response.status != StatusCode::OK;
-        self.fail_over(digest.as_ref(), |from| from.get_own_blob(digest, range, lane), is_good)
-            .await
+        let name = digest.as_ref();
+        let outcome =
+            self.fail_over(name, |from| from.get_own_blob(digest, range, lane), is_good).await;
+        // A blob is gone only once no mirror that might have it is down.
+        match (outcome, self.mirrors.iter().find(|mirror| mirror.rests.is_down())) {
+            (Err(error), Some(mirror)) if error.is_not_found() && range.is_some() => {
+                Err(Error::Connect { host: mirror.host.name.clone(), source: error.into() })
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     pub(super) async fn get_manifest(&self, name: &str, what: &str) -> Result<Bytes> {
@@ -100,8 +118,11 @@ impl Remote {
     async fn attempt<T>(&self, name: &str, asking: impl Future<Output = Result<T>>) -> Option<T> {
         let host = &self.host;
         let answer = timeout(host.transport.deadline / SHARE_OF_DEADLINE, asking).await;
-        let error = match answer.unwrap_or_else(|_| Err(Error::Timeout { host: host.name.clone() }))
-        {
+        let answer = answer.unwrap_or_else(|_| Err(Error::Timeout { host: host.name.clone() }));
+        self.rests
+            .was_unreachable
+            .store(answer.as_ref().is_err_and(Error::is_unreachable), Relaxed);
+        let error = match answer {
             Ok(answer) => return Some(answer),
             Err(error) => error,
         };

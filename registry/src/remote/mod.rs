@@ -42,6 +42,8 @@ pub use self::credentials::{Credential, PullSecrets};
 pub use self::endpoints::read_toml;
 pub use self::providers::CredentialProviders;
 pub use self::proxy::Proxies;
+pub(crate) use self::spool::TemporaryFolder;
+pub use self::spool::{SpoolAllowance, SpoolSpace};
 
 use self::auth::Authorizer;
 use self::host::Host;

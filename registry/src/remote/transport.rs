@@ -22,7 +22,6 @@ use super::tls;
 use crate::local::unblock;
 use crate::{Error, Options, Result};
 
-const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 const READ_BUFFER_SIZE: usize = 256 << 10;
 const IDLE_LIFETIME: Duration = Duration::from_secs(90);
 const USER_AGENT: &str = concat!("lazuli/", env!("CARGO_PKG_VERSION"));
@@ -44,7 +43,7 @@ pub(super) struct Transport {
 
 impl Transport {
     pub fn new(options: Options, trust: Trust) -> Self {
-        let deadline = options.deadline.unwrap_or(DEFAULT_DEADLINE);
+        let deadline = options.deadline();
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
