@@ -25,9 +25,9 @@ pub struct RegistryArgs {
     /// Use the mirrors and certificates of containerd's hosts.toml files in this folder
     #[arg(long, value_name = "DIR", env = "LAZULI_HOSTS_DIR")]
     hosts_dir: Option<PathBuf>,
-    /// Retry a request that makes no progress for this long [default: 30]
+    /// Fail once the registry has sent nothing for this long [default: 30, but a mount's reads wait]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86400))]
-    deadline: Option<u64>,
+    pub deadline: Option<u64>,
 }
 
 impl RegistryArgs {

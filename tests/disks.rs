@@ -126,7 +126,8 @@ impl Served {
 fn every_form_is_the_same_disk_and_shows_nothing_of_other_images() {
     let (node, secret) = (Node::new(), noise(9, 300_000));
     let base = || Layer::of([Item::file("kept", noise(8, 300_000)), Item::file("gone", &secret)]);
-    node.ok(&["pull", &node.image(&[base()]), "--transport", "fuse"]);
+    let other = node.image(&[base()]);
+    node.ok(&["pull", &other, "--transport", "fuse"]);
     let top = Layer::of([Item::whiteout("gone"), Item::file("new", noise(7, 900_000))]);
     let image = node.image(&[base(), top]);
     let disk = raw(&image);
@@ -154,6 +155,7 @@ fn every_form_is_the_same_disk_and_shows_nothing_of_other_images() {
     drop(blk);
 
     node.stop_daemon("KILL");
+    node.ok(&["cache", "rm", &other]);
     node.ok(&["cache", "prune"]);
     assert!(stitch(&vmdk) == disk);
     assert_eq!(node.json(&["cache", "ls"]).to_string().matches("\"in_use\":true").count(), 3);

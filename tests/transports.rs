@@ -145,10 +145,12 @@ fn pruning_leaves_what_is_mounted() {
     for &transport in transports() {
         let (node, flags) = (Node::new(), ["--transport", transport]);
         let (kept, gone) = (node.image(&[layer(&[1])]), node.image(&[layer(&[1]), layer(&[2, 3])]));
-        for image in [&kept, &gone] {
-            node.ok(&[&["pull", image], &flags[..]].concat());
-        }
+        node.ok(&[&["pull", &kept], &flags[..]].concat());
+        let read = node.mount(&gone, &flags);
+        assert!([2, 3].iter().all(|&seed| read.read(&seed.to_string()).unwrap() == content(seed)));
+        drop(read);
         let mount = node.mount(&kept, &flags);
+        node.ok(&["cache", "rm", &kept]);
         std::fs::remove_dir_all(common::layout_of(&kept).path.join("blobs")).unwrap();
         // The sizes of the blobs in a report, in files.
         let blobs = |report: &serde_json::Value, in_use: bool| -> Vec<u64> {
@@ -157,7 +159,9 @@ fn pruning_leaves_what_is_mounted() {
                 entries.filter(|entry| entry["blob"].is_string() && entry["in_use"] == in_use);
             blobs.map(|entry| entry["bytes"].as_u64().unwrap() / SIZE as u64).collect()
         };
-        wait_until("the pull has let go", || blobs(&node.json(&["cache", "ls"]), false) == [2]);
+        wait_until("the other mount has let go", || {
+            blobs(&node.json(&["cache", "ls"]), false) == [2]
+        });
         assert_eq!(blobs(&node.json(&["cache", "prune"]), false), [2]);
         let left = node.json(&["cache", "ls"]);
         assert_eq!((blobs(&left, true), blobs(&left, false)), (vec![1], vec![]));

@@ -1,38 +1,38 @@
-//! One blob as an image uses it, and the two ways to get its chunks: at once, or in turn.
+//! One blob as an image uses it, and the fetching of its chunks ahead of need.
 
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use lazuli_rafs::ChunkTable;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
-use lazuli_rafs::{Chunk, ChunkTable};
 use lazuli_registry::oci::Digest;
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::lease::Lease;
-use super::link::Link;
+use super::link::Share;
 use super::meter::Meter;
 use super::source::Source;
 use super::{Error, Result};
-use crate::cache::{PageSet, Priority, Store};
-
-/// How often a reader's chunk is fetched, by it or by others, before the read fails.
-pub const ATTEMPTS: usize = 5;
-/// No new attempt starts after this long.
-const READ_DEADLINE: Duration = Duration::from_secs(25);
+use crate::cache::{PageSet, Store};
+use crate::flights::Flight;
+use crate::priority::Priority;
 
 pub struct Blob {
     pub digest: Digest,
     /// Its uncompressed size.
     pub pages: u32,
-    pub table: ChunkTable,
+    pub table: Arc<ChunkTable>,
     /// Of the chunks in `table`, in the registry.
     pub stored_bytes: u64,
     /// The pages of the chunks in `table`. Other images may have stored more.
     pub used: PageSet,
     pub store: Arc<Store>,
     pub source: Arc<Source>,
+    /// What has arrived of it from the registry.
+    pub(crate) received_bytes: AtomicU64,
     /// Whether it is a pack, whose store holds each frame compressed at the start of its pages.
     pub is_pack: bool,
     /// The cached table of its frames, which no digest covers.
@@ -48,7 +48,7 @@ impl Blob {
         source: &Arc<Source>,
         digest: Digest,
         pages: u32,
-        table: ChunkTable,
+        table: Arc<ChunkTable>,
     ) -> Self {
         let used = PageSet::new(pages);
         for chunk in table.chunks() {
@@ -56,8 +56,21 @@ impl Blob {
         }
         let frames = table.chunks().chunk_by(|a, b| a.frame == b.frame);
         let stored_bytes = frames.map(|members| u64::from(members[0].frame.stored_size)).sum();
-        let (source, is_pack, unchecked_context) = (source.clone(), false, None);
-        Self { digest, pages, table, stored_bytes, used, store, source, is_pack, unchecked_context }
+        let cached_pages = used.count() - used.count_outside(store.ready());
+        source.cached_bytes.fetch_add(cached_pages * BLOCK_SIZE, Relaxed);
+        let source = source.clone();
+        Self {
+            digest,
+            pages,
+            table,
+            stored_bytes,
+            used,
+            store,
+            source,
+            received_bytes: AtomicU64::new(0),
+            is_pack: false,
+            unchecked_context: None,
+        }
     }
 
     /// Reads ready bytes.
@@ -93,106 +106,109 @@ impl Blob {
         ((used - self.used.count_outside(self.store.ready())) * BLOCK_SIZE, used * BLOCK_SIZE)
     }
 
-    /// Whether the kernel may read the cache file directly.
+    /// Whether the kernel may read the cache file directly. The daemon may then exit, so it must
+    /// have nothing left to evict once the mount ends.
     pub fn is_complete(&self) -> bool {
+        let budget = &self.source.budget;
         self.store.has_durable(&self.used)
+            && self.source.cached_bytes.load(Relaxed) <= budget.limit()
     }
 
-    /// Waits until none of these chunks is on its way.
-    pub async fn landings(&self, positions: Range<usize>) {
-        for chunk in &self.table.chunks()[positions] {
-            let landing = self.store.flights.lock().wait(chunk.page);
-            if let Some(landing) = landing {
-                _ = landing.await;
+    /// From the first page of these chunks to their last.
+    pub(crate) fn pages_of(&self, positions: Range<usize>) -> Range<u32> {
+        let chunks = self.table.chunks();
+        chunks[positions.start].page..chunks[positions.end - 1].pages().end
+    }
+
+    /// What those of these chunks that are missing will take on the disk.
+    pub(crate) fn size_in_cache(&self, positions: Range<usize>) -> u64 {
+        let size = |position: usize| {
+            let chunk = &self.table.chunks()[position];
+            let size = if self.is_pack { chunk.frame.stored_size } else { chunk.size };
+            u64::from(size).next_multiple_of(BLOCK_SIZE)
+        };
+        positions.filter(|&position| !self.has(position)).map(size).sum()
+    }
+
+    /// Asks the cache for room.
+    pub(crate) async fn reserve(&self, bytes: u64) -> bool {
+        let Source { budget, cached_bytes, .. } = &*self.source;
+        if self.store.data_file().is_some() {
+            return budget.reserve(bytes, cached_bytes.load(Relaxed)).await;
+        }
+        // The kernel cannot be served without its cache, and keeps a reserve of its own.
+        budget.spend_in_turn(bytes).await;
+        true
+    }
+
+    /// Picks the flights that can be relied on: this image's own, and others' until they are overdue.
+    pub(crate) fn trusted_flights(&self) -> impl Fn(&Flight) -> bool + use<> {
+        let image = self.source.id;
+        let overdue = self.source.link.measure(Meter::overdue_after);
+        move |flight| {
+            flight.image == image || (flight.priority.is_some() && flight.began.elapsed() < overdue)
+        }
+    }
+
+    /// Whether any of these chunks is neither ready nor on a flight that `counts`.
+    pub(crate) fn lacks(&self, positions: Range<usize>, counts: impl Fn(&Flight) -> bool) -> bool {
+        let flights = self.store.flights().lock();
+        positions.filter(|&position| !self.has(position)).any(|position| {
+            let page = self.table.chunks()[position].page;
+            !flights.iter().any(|flight| flight.pages.contains(&page) && counts(flight))
+        })
+    }
+
+    /// If a missing chunk is on a flight that `counts`, resolves once it has come or was given up.
+    pub(crate) fn arrival(
+        &self,
+        position: usize,
+        counts: impl Fn(&Flight) -> bool,
+    ) -> Option<oneshot::Receiver<()>> {
+        let page = self.table.chunks()[position].page;
+        let mut flights = self.store.flights().lock();
+        let is_coming = flights.iter().any(|flight| flight.pages.contains(&page) && counts(flight));
+        is_coming.then(|| flights.wait(page))
+    }
+
+    /// Waits for those of these chunks that the image itself is fetching.
+    pub(crate) async fn own_arrivals(&self, positions: Range<usize>) {
+        for position in positions.filter(|&position| !self.has(position)) {
+            if let Some(arrival) = self.arrival(position, |flight| flight.image == self.source.id) {
+                _ = arrival.await;
             }
         }
     }
 
-    /// Makes these chunks ready for a reader that waits.
-    pub async fn demand(self: &Arc<Self>, positions: Range<usize>) -> Result<()> {
-        let (link, start) = (&self.source.link, Instant::now());
-        // A guess may lie deep in a large range, so the reader asks for itself and takes what comes first.
-        // A stream is waited for, since it fills the link, unless it stalls.
-        let mut overtakes = Priority::Likely;
-        let mut patience = (link.measure(Meter::round_trip) * 10).max(Duration::from_millis(500));
-        let mut failure = None;
-        for _ in 0..ATTEMPTS {
-            let (mut wanted, range_size) = (positions.clone(), link.measure(Meter::range_size));
-            let take = || Lease::take(self, &mut wanted, Priority::Demand, overtakes, range_size);
-            // Tasks of their own, because a request that is dropped costs its connection.
-            let fetches: Vec<_> = std::iter::from_fn(take)
-                .map(|lease| tokio::spawn(fetch_now(link.clone(), lease)))
-                .collect();
-            _ = tokio::time::timeout(patience, self.landings(positions.clone())).await;
-            let is_ready = || positions.clone().all(|position| self.has(position));
-            for fetch in fetches.into_iter().take_while(|_| !is_ready()) {
-                match fetch.await? {
-                    Err(error) if error.is_bad_answer() => failure = Some(error),
-                    // The registry client has retried already.
-                    other => other?,
-                }
-            }
-            if is_ready() {
-                return Ok(());
-            }
-            if start.elapsed() > READ_DEADLINE {
-                break;
-            }
-            (overtakes, patience) = (Priority::Stream, READ_DEADLINE * 2);
+    pub(crate) fn log_if_corrupt(&self, error: &Error) {
+        if matches!(error, Error::Corrupt { .. }) {
+            self.source.warn(|| crate::describe(error));
         }
-        // The fault may lie in where the chunks were thought to be.
-        if let (Some(Error::Corrupt { .. }), Some(path)) = (&failure, &self.unchecked_context) {
+    }
+
+    /// Follows a read that has failed for good. The fault may lie in where the chunks were thought to be.
+    pub(crate) fn distrust_frames(&self, error: &Error) {
+        if let (Error::Corrupt { .. }, Some(path)) = (error, &self.unchecked_context) {
             _ = std::fs::remove_file(path);
         }
-        Err(failure.unwrap_or_else(|| Error::Unavailable(self.digest.to_string())))
     }
-
-    /// Fetches and checks one chunk, for a reader whose cache has no room for it.
-    pub async fn fetch_uncached(&self, chunk: &Chunk) -> Result<Vec<u8>> {
-        let mut attempts = 1..ATTEMPTS;
-        loop {
-            let checked =
-                self.source.fetch(&self.digest, chunk.frame.stored()).await.and_then(|stored| {
-                    let mut scratch = Vec::new();
-                    let frame = self.table.decode(chunk, &stored, &mut scratch);
-                    let data = frame.and_then(|frame| self.table.verified(chunk, frame));
-                    data.map(<[u8]>::to_vec).map_err(|source| self.corrupt(chunk, source))
-                });
-            match checked {
-                Err(error) if error.is_bad_answer() && attempts.next().is_some() => {
-                    self.source.repository.forget(&self.digest)
-                }
-                other => return other,
-            }
-        }
-    }
-
-    pub(super) fn corrupt(&self, chunk: &Chunk, source: lazuli_rafs::Error) -> Error {
-        let error = Error::Corrupt { blob: self.digest.to_string(), chunk: chunk.index, source };
-        tracing::error!("{}", crate::describe(&error));
-        error
-    }
-}
-
-async fn fetch_now(link: Arc<Link>, lease: Lease) -> Result<()> {
-    let _slot = link.demand_slot().await;
-    lease.fetch().await
 }
 
 /// Fetches what is missing of `spans`, in their order and as the link admits it, without waiting for
 /// chunks that others are fetching. Takes its place in the link's queue at once.
+///
+/// A corrupt chunk does not stop the others. Any other failure does.
 pub fn prefetch(
-    link: &Arc<Link>,
+    link: &Arc<Share>,
     spans: Vec<Span>,
     priority: Priority,
 ) -> impl Future<Output = Result<()>> + use<> {
-    let ticket = link.enqueue(priority);
-    let overtakes = if priority < Priority::Fill { Priority::Fill } else { Priority::Reserved };
+    let place = link.enqueue(priority);
     async move {
-        let mut fetches = JoinSet::new();
+        let mut requests = JoinSet::new();
         let mut corruption = Ok(());
         let mut finish = |result: Result<()>| match result {
-            Err(error) if error.is_bad_answer() && !error.is_refusal() => {
+            Err(error @ Error::Corrupt { .. }) => {
                 corruption = Err(error);
                 Ok(())
             }
@@ -200,19 +216,34 @@ pub fn prefetch(
         };
         for (blob, mut wanted) in spans {
             while !wanted.is_empty() {
-                let range_size = ticket.turn().await;
-                if let Some(lease) =
-                    Lease::take(&blob, &mut wanted, priority, overtakes, range_size)
-                {
-                    fetches.spawn(lease.fetch());
+                if !blob.reserve(0).await {
+                    return Err(Error::NoRoom);
                 }
-                while let Some(result) = fetches.try_join_next() {
+                let range_size = place.turn().await;
+                let is_trusted = blob.trusted_flights();
+                // Fill is dropped as soon as anything else needs the link.
+                let will_come = |flight: &Flight| {
+                    let lasts = flight
+                        .priority
+                        .is_some_and(|other| other < Priority::Fill || other == priority);
+                    lasts && is_trusted(flight)
+                };
+                if let Some(lease) =
+                    Lease::take(&blob, &mut wanted, priority, range_size, will_come)
+                {
+                    let fetching = lease.fetch();
+                    let blob = blob.clone();
+                    requests.spawn(async move {
+                        fetching.await.map(drop).inspect_err(|error| blob.log_if_corrupt(error))
+                    });
+                }
+                while let Some(result) = requests.try_join_next() {
                     finish(result?)?;
                 }
             }
         }
-        drop(ticket);
-        while let Some(result) = fetches.join_next().await {
+        drop(place);
+        while let Some(result) = requests.join_next().await {
             finish(result?)?;
         }
         corruption

@@ -26,6 +26,10 @@ pub enum Error {
     NotAttached,
     #[error("the cache could not store all of the image; is the disk full? See daemon.log there")]
     NotStored,
+    #[error(
+        "the cache has no room for the image; it leaves a twentieth of its disk, or 10 GiB, free"
+    )]
+    NoRoom,
     #[error("cannot read the cache")]
     CacheRead(#[source] std::io::Error),
     #[error("the daemon is stopping")]
@@ -37,27 +41,6 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether an answer was wrong, so that another request may bring a right one.
-    pub(crate) fn is_bad_answer(&self) -> bool {
-        use lazuli_registry::Error::{Denied, DigestMismatch, OutOfRange, Protocol, SizeMismatch};
-        match self {
-            Self::Corrupt { .. } | Self::Context { .. } => true,
-            Self::Registry(error) => matches!(
-                **error,
-                Denied { .. }
-                    | DigestMismatch { .. }
-                    | OutOfRange { .. }
-                    | Protocol { .. }
-                    | SizeMismatch { .. }
-            ),
-            _ => false,
-        }
-    }
-
-    pub(crate) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Registry(error) if matches!(**error, lazuli_registry::Error::Denied { .. }))
-    }
-
     pub(crate) fn is_full(&self) -> bool {
         matches!(self, Self::Cache(error) if error.is_full())
     }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use lazuli_rafs::layout::BLOCK_SIZE;
 use lazuli_rafs::pack::Run;
+use lazuli_rafs::ranges::{join_keyed, push_joined};
 use lazuli_rafs::{Bootstrap, Extent};
 use lazuli_registry::Document;
 use parking_lot::Mutex;
@@ -21,9 +22,13 @@ use super::source::Source;
 use super::{Error, Read, Result};
 
 use crate::cache::kernel::KernelFile;
+use crate::cache::{Backing, Pin};
+use crate::demand::demand;
+use crate::predict::Allowance;
+use crate::retry::Patience;
 
-/// Readers stop waiting for a pack of which nothing has arrived for this long.
-const PACK_PATIENCE: Duration = Duration::from_secs(3);
+/// An image decides how many chunks a range of a file has, so a guess takes only so many.
+const MAX_GUESSED_CHUNKS: u64 = 1 << 16;
 const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Image {
@@ -36,8 +41,12 @@ pub struct Image {
     pub pack: Option<Pack>,
     /// What the pack holds, where its pages cannot be used.
     pub(super) listed: Vec<Run>,
+    /// Keeps the files that the image needs to open without its registry.
+    pub(super) metadata: Vec<Pin>,
+    pub backing: Backing,
     pub source: Arc<Source>,
     pub(super) files: OnceLock<Files>,
+    pub(super) prediction: Arc<Allowance>,
     /// Shared by the sessions that prefetch, and gone with the last.
     pub(super) prefetcher: Mutex<Weak<Prefetcher>>,
 }
@@ -87,6 +96,14 @@ impl Image {
         self.files.get_or_init(|| Files::index(self))
     }
 
+    /// Builds the index of files on a thread that may block, which a task must do before it uses it.
+    pub(crate) async fn index_files(self: &Arc<Self>) {
+        if self.files.get().is_none() {
+            let image = self.clone();
+            _ = tokio::task::spawn_blocking(move || _ = image.files()).await;
+        }
+    }
+
     /// How many of the image's uncompressed bytes are cached, and how many it has.
     pub fn cached_bytes(&self) -> (u64, u64) {
         self.blobs
@@ -95,10 +112,15 @@ impl Image {
             .fold((0, 0), |sum, blob| (sum.0 + blob.0, sum.1 + blob.1))
     }
 
-    /// Its bootstrap, blobs and pack.
+    /// The files that it needs to open without its registry: its bootstrap and its documents.
+    pub fn metadata_files(&self) -> Vec<PathBuf> {
+        self.metadata.iter().map(|pin| pin.path().into()).collect()
+    }
+
+    /// Its metadata, blobs and pack.
     pub fn cache_files(&self) -> Vec<PathBuf> {
         let blobs = self.blobs.iter().chain(self.pack.iter().map(|pack| &pack.file.frames));
-        blobs.map(|blob| blob.store.path().into()).chain([self.bootstrap_path.clone()]).collect()
+        blobs.map(|blob| blob.store.path().into()).chain(self.metadata_files()).collect()
     }
 
     /// One for each blob if the image is in the kernel's store, and else none.
@@ -152,23 +174,18 @@ impl Image {
         nid: u64,
         ranges: impl IntoIterator<Item = Range<u64>>,
     ) -> Vec<Span> {
-        let extents = |range| {
-            self.bootstrap.inode(nid).and_then(|inode| inode.extents(range)).unwrap_or_default()
+        let Ok(inode) = self.bootstrap.inode(nid) else { return Vec::new() };
+        let chunk_size = u64::from(self.bootstrap.chunk_size());
+        let mut chunks_left = MAX_GUESSED_CHUNKS;
+        let extents = |range: Range<u64>| {
+            let size = range.end.min(inode.size).saturating_sub(range.start);
+            let size = size.min(chunks_left * chunk_size);
+            chunks_left -= size.div_ceil(chunk_size);
+            inode.extents(range.start..range.start + size).unwrap_or_default()
         };
-        let mut spans: Vec<Span> = Vec::new();
-        for extent in ranges.into_iter().flat_map(extents).filter(|extent| !self.is_ready(extent)) {
-            let (blob, positions) = self.span(&extent);
-            match spans.last_mut() {
-                Some((last_blob, last))
-                    if Arc::ptr_eq(last_blob, &blob)
-                        && (last.start..=last.end).contains(&positions.start) =>
-                {
-                    last.end = last.end.max(positions.end);
-                }
-                _ => spans.push((blob, positions)),
-            }
-        }
-        spans
+        let missing = ranges.into_iter().flat_map(extents).filter(|extent| !self.is_ready(extent));
+        let spans = join_keyed(missing.map(|extent| (extent.blob, self.span(&extent).1)));
+        spans.into_iter().map(|(blob, positions)| (self.blobs[blob].clone(), positions)).collect()
     }
 
     /// Where the bytes of ready extents are.
@@ -223,67 +240,75 @@ impl Image {
         Ok(())
     }
 
-    /// Fetches a range of a file as a waiting reader, and returns it.
-    pub async fn read(&self, nid: u64, range: Range<u64>) -> Result<Vec<u8>> {
+    /// Fetches a range of a file for the engine's own use, and returns it.
+    pub(crate) async fn read(&self, nid: u64, range: Range<u64>) -> Result<Vec<u8>> {
         let extents = self.bootstrap.inode(nid)?.extents(range)?;
-        let uncached = self.make_ready(&extents).await?;
+        let uncached = self.make_ready(&extents, Patience::Deadline(self.source.deadline)).await?;
         let mut bytes = vec![0; extents.iter().map(Extent::size).sum()];
         self.copy(&extents, &uncached, &mut bytes).map_err(Error::CacheRead)?;
         Ok(bytes)
     }
 
-    pub async fn make_ready(&self, extents: &[Extent]) -> Result<Uncached> {
-        match try_join_all(extents.iter().map(|extent| self.make_extent_ready(extent))).await {
-            Err(error) if error.is_full() => self.fetch_uncached(extents).await,
-            other => other.map(|_| Uncached::default()),
-        }
+    /// Fetches what is missing of these extents, as a waiting reader.
+    pub(crate) async fn make_ready(
+        &self,
+        extents: &[Extent],
+        patience: Patience,
+    ) -> Result<Uncached> {
+        let each = extents.iter().map(|extent| self.make_extent_ready(extent, patience));
+        Ok(Uncached(
+            try_join_all(each).await?.into_iter().flat_map(|uncached| uncached.0).collect(),
+        ))
     }
 
-    async fn fetch_uncached(&self, extents: &[Extent]) -> Result<Uncached> {
-        let missing = extents.iter().flat_map(|extent| {
-            let (blob, positions) = (&self.blobs[extent.blob], self.span(extent).1);
-            positions.filter(move |&position| !blob.has(position)).map(move |position| async move {
-                let chunk = &blob.table.chunks()[position];
-                let mut bytes = blob.fetch_uncached(chunk).await?;
-                bytes.resize(bytes.len().next_multiple_of(BLOCK_SIZE as usize), 0);
-                Ok((extent.blob, chunk.page, bytes))
-            })
-        });
-        try_join_all(Vec::from_iter(missing)).await.map(Uncached)
-    }
-
-    async fn make_extent_ready(&self, extent: &Extent) -> Result<()> {
+    async fn make_extent_ready(&self, extent: &Extent, patience: Patience) -> Result<Uncached> {
+        let mut uncached = Uncached::default();
         if let Some(pack) = &self.pack {
+            let is_outside_pack = |page| pack.find(extent.blob, page).is_none();
             if !pack.holds(extent) {
-                self.demand(extent, |page| pack.find(extent.blob, page).is_none()).await?;
+                uncached = self.demand(extent, is_outside_pack, patience).await?;
             }
-            let frames = &pack.file.frames;
-            while let Some(page) =
-                self.missing_pages(extent).next().and_then(|page| pack.find(extent.blob, page))
-            {
-                let (frame, arrived) =
-                    (frames.table.covering(&(page..page + 1)), frames.store.ready().count());
-                let landed =
-                    tokio::time::timeout(PACK_PATIENCE, frames.landings(frame.clone())).await;
-                let is_coming = if landed.is_ok() {
-                    frames.has(frame.start)
-                } else {
-                    frames.store.ready().count() > arrived
-                };
-                if !is_coming {
+            for page in self.missing_pages(extent).filter(|&page| !is_outside_pack(page)) {
+                if !pack.wait_for(extent.blob, page).await {
                     break;
                 }
             }
         }
-        self.demand(extent, |_| true).await
+        let is_lacking = |page| uncached.place(extent.blob, page).is_none();
+        let rest = self.demand(extent, is_lacking, patience).await?;
+        uncached.0.extend(rest.0);
+        Ok(uncached)
     }
 
     /// Fetches the chunks that hold those missing pages which `select` picks.
-    async fn demand(&self, extent: &Extent, select: impl Fn(u32) -> bool) -> Result<()> {
+    async fn demand(
+        &self,
+        extent: &Extent,
+        select: impl Fn(u32) -> bool,
+        patience: Patience,
+    ) -> Result<Uncached> {
         let blob = &self.blobs[extent.blob];
-        let pages = self.missing_pages(extent).filter(|&page| select(page));
-        let runs =
-            super::join_neighbours(pages.flat_map(|page| blob.table.covering(&(page..page + 1))));
-        try_join_all(runs.into_iter().map(|positions| blob.demand(positions))).await.map(drop)
+        let mut runs = Vec::new();
+        for page in self.missing_pages(extent).filter(|&page| select(page)) {
+            push_joined(&mut runs, blob.table.covering(&(page..page + 1)));
+        }
+        let fetched = try_join_all(runs.into_iter().map(|run| demand(blob, run, patience))).await?;
+        let padded = |(position, mut bytes): (usize, Vec<u8>)| {
+            bytes.resize(bytes.len().next_multiple_of(BLOCK_SIZE as usize), 0);
+            (extent.blob, blob.table.chunks()[position].page, bytes)
+        };
+        Ok(Uncached(fetched.into_iter().flatten().map(padded).collect()))
+    }
+
+    /// Notices if somebody has cut a cache file that holds one of these extents.
+    pub(crate) fn replace_cut_files(&self, extents: &[Extent]) {
+        for same_blob in extents.chunk_by(|a, b| a.blob == b.blob) {
+            self.blobs[same_blob[0].blob].store.replace_if_cut();
+        }
+        if let Some(pack) =
+            self.pack.as_ref().filter(|pack| extents.iter().any(|extent| pack.holds(extent)))
+        {
+            pack.file.frames.store.replace_if_cut();
+        }
     }
 }

@@ -3,76 +3,96 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use lazuli_rafs::Chunk;
+use lazuli_rafs::layout::BLOCK_SIZE;
+use lazuli_rafs::{Chunk, Overlap};
 
 use super::blob::Blob;
 use super::{Error, Result};
-use crate::cache::Priority;
+use crate::flights::Flight;
+use crate::link::Transfer;
+use crate::priority::Priority;
 
 /// A request reads through this many bytes of chunks that the image does not use, rather than end.
 const MAX_GAP: u64 = 128 << 10;
+/// Frames may decode to a thousand times their size, so a request is bounded in that size too.
+const MAX_DECODED_SIZE: u64 = 128 << 20;
+/// Frames that have arrived together are decoded in one job, up to this size.
+const MAX_BATCH_SIZE: u64 = 512 << 10;
 
 thread_local! {
     static DECODED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Dropping it wakes whoever waits for a chunk that has not landed.
+/// Dropping it wakes whoever waits for a chunk that has not arrived.
 pub struct Lease {
     blob: Arc<Blob>,
-    owner: u64,
+    flight: u64,
     priority: Priority,
     /// Positions in the blob's chunk table.
     chunks: Range<usize>,
+    /// The chunks that a reader waits for, which it gets even if the cache has no room for them.
+    awaited: Range<usize>,
 }
+
+/// Checked chunks that the cache did not take, by their positions.
+pub type UncachedChunks = Vec<(usize, Vec<u8>)>;
+
+/// Frames as they are stored, each with the positions of its chunks.
+type Batch = Vec<(Range<usize>, Bytes)>;
 
 impl Lease {
     /// Takes the first run of missing chunks off `wanted`, up to about `max_bytes` as stored.
     ///
-    /// A chunk that is on its way counts as missing only if its priority is `overtakes` or lower.
+    /// A chunk is not missing while it is on a flight that `is_worth_waiting_for`.
     pub fn take(
         blob: &Arc<Blob>,
         wanted: &mut Range<usize>,
         priority: Priority,
-        overtakes: Priority,
         max_bytes: u64,
+        is_worth_waiting_for: impl Fn(&Flight) -> bool,
     ) -> Option<Self> {
         let chunks = blob.table.chunks();
-        let mut flights = blob.store.flights.lock();
+        let awaited = if priority == Priority::Demand { wanted.clone() } else { 0..0 };
+        let mut flights = blob.store.flights().lock();
+        let coming = Vec::from_iter(flights.iter().filter(|flight| is_worth_waiting_for(flight)));
         let is_missing = |position: usize| {
-            !blob.has(position)
-                && flights.priority(chunks[position].page).is_none_or(|flying| flying >= overtakes)
+            let page = chunks[position].page;
+            !blob.has(position) && !coming.iter().any(|flight| flight.pages.contains(&page))
         };
         let mut start = wanted.find(|&position| is_missing(position))?;
         let in_frame_before =
             |position: usize| chunks[position].frame == chunks[position - 1].frame;
         let mut end = start + 1;
-        // A batch is fetched whole, so all of it is kept.
+        // A frame is fetched whole, so all of it is kept.
         while start > 0 && in_frame_before(start) && is_missing(start - 1) {
             start -= 1;
         }
-        let continues = |position: usize| {
-            let (frame, reached) =
-                (&chunks[position].frame, chunks[position - 1].frame.stored().end);
-            position < wanted.end
-                && frame.offset.saturating_sub(reached) <= MAX_GAP
-                && reached - chunks[start].frame.offset < max_bytes
-        };
-        while end < chunks.len() && is_missing(end) && (in_frame_before(end) || continues(end)) {
+        let mut decoded_size = u64::from(chunks[start].frame.decoded_size);
+        while end < chunks.len() && is_missing(end) {
+            if !in_frame_before(end) {
+                let frame = &chunks[end].frame;
+                let reached = chunks[end - 1].frame.stored().end;
+                decoded_size += u64::from(frame.decoded_size);
+                let continues = end < wanted.end
+                    && frame.offset.saturating_sub(reached) <= MAX_GAP
+                    && reached - chunks[start].frame.offset < max_bytes
+                    && decoded_size <= MAX_DECODED_SIZE;
+                if !continues {
+                    break;
+                }
+            }
             end += 1;
         }
         wanted.start = end.min(wanted.end);
-
-        let owner = flights.new_owner();
-        for chunk in &chunks[start..end] {
-            flights.take(chunk.page, owner, priority);
-        }
-        Some(Self { blob: blob.clone(), owner, priority, chunks: start..end })
+        let flight = flights.begin(blob.source.id, Some(priority), blob.pages_of(start..end));
+        Some(Self { blob: blob.clone(), flight, priority, chunks: start..end, awaited })
     }
 
     /// Counts against the link's window from this call on. A corrupt chunk does not stop the others.
-    pub fn fetch(self) -> impl Future<Output = Result<()>> + Send + 'static {
+    pub fn fetch(self) -> impl Future<Output = Result<UncachedChunks>> + Send + 'static {
         let leased = &self.blob.table.chunks()[self.chunks.clone()];
         let range = leased[0].frame.offset..leased[leased.len() - 1].frame.stored().end;
         tracing::debug!(
@@ -82,80 +102,148 @@ impl Lease {
             leased[0].page
         );
         let transfer = self.blob.source.link.begin(self.priority, range.end - range.start);
-        async move {
-            let (blob, source) = (&self.blob, &self.blob.source);
-            let mut download =
-                source.download(&blob.digest, range, self.priority, transfer).await?;
-            let mut overlap = lazuli_rafs::Overlap::default();
-            let (mut position, mut outcome) = (self.chunks.start, Ok(()));
-            for members in
-                blob.table.chunks()[self.chunks.clone()].chunk_by(|a, b| a.frame == b.frame)
-            {
+        Arc::new(self).download(range, transfer)
+    }
+
+    async fn download(
+        self: Arc<Self>,
+        range: Range<u64>,
+        transfer: Transfer,
+    ) -> Result<UncachedChunks> {
+        let Blob { source, digest, table, .. } = &*self.blob;
+        let mut download = source.download(digest, range, self.priority, transfer).await?;
+        let mut frames =
+            table.chunks()[self.chunks.clone()].chunk_by(|a, b| a.frame == b.frame).peekable();
+        let mut overlap = Overlap::default();
+        let mut position = self.chunks.start;
+        let mut outcome = Ok(UncachedChunks::new());
+        while frames.peek().is_some() {
+            let mut batch = Batch::new();
+            let mut decoded_size = 0;
+            while let Some(members) = frames.next_if(|members| {
+                let has_arrived = download.has_reached(members[0].frame.stored().end);
+                batch.is_empty() || (has_arrived && decoded_size < MAX_BATCH_SIZE)
+            }) {
                 let frame = &members[0].frame;
                 let stored = overlap.complete(frame, download.take(overlap.missing(frame)).await?);
-                let positions = position..position + members.len();
-                position = positions.end;
-                let landed = if self.priority == Priority::Fill {
-                    let blob = blob.clone();
-                    source
-                        .idle
-                        .spawn(async move { land(&blob, positions, &stored, Priority::Fill) })
-                        .await?
-                } else {
-                    land(blob, positions, &stored, self.priority)
-                };
-                match landed {
-                    Err(error @ Error::Corrupt { .. }) => outcome = Err(error),
-                    other => other?,
-                }
+                self.blob.received_bytes.fetch_add(stored.len() as u64, Relaxed);
+                batch.push((position..position + members.len(), stored));
+                position += members.len();
+                decoded_size += u64::from(frame.decoded_size).max(BLOCK_SIZE);
             }
-            if outcome.is_err() {
-                source.repository.forget(&blob.digest);
+            match (self.clone().store(batch).await, &mut outcome) {
+                (Ok(more), Ok(uncached)) => uncached.extend(more),
+                (Ok(_), Err(_)) => {}
+                (Err(error @ Error::Corrupt { .. }), _) => outcome = Err(error),
+                (Err(error), _) => return Err(error),
             }
-            outcome
         }
+        if outcome.is_err() {
+            source.repository.forget(digest);
+        }
+        outcome
+    }
+
+    /// Has a worker decode, check and write the frames, and then wakes their readers.
+    async fn store(self: Arc<Self>, batch: Batch) -> Result<UncachedChunks> {
+        let blob = self.blob.clone();
+        let size = batch.iter().map(|(positions, _)| blob.size_in_cache(positions.clone())).sum();
+        let has_room = blob.reserve(size).await;
+        if !has_room && self.priority != Priority::Demand {
+            return Err(Error::NoRoom);
+        }
+        blob.source.cached_bytes.fetch_add(if has_room { size } else { 0 }, Relaxed);
+        let priority = self.priority;
+        let job = move || {
+            let blob = &self.blob;
+            blob.store.replace_if_cut();
+            let mut uncached = UncachedChunks::new();
+            let mut outcome = Ok(());
+            for (positions, stored) in &batch {
+                let keep =
+                    |position, data: &[u8]| self.keep(position, data, has_room, &mut uncached);
+                outcome = outcome.and(check_frame(blob, positions.clone(), stored, keep));
+            }
+            blob.store.commit();
+            let done =
+                batch.last().map_or(0, |(positions, _)| blob.pages_of(positions.clone()).end);
+            blob.store.flights().lock().advance(self.flight, done);
+            outcome.map(|()| uncached)
+        };
+        blob.source.decoders.run(priority, job).await?
+    }
+
+    /// Writes a checked chunk to the cache, or else sets it aside for its reader.
+    fn keep(
+        &self,
+        position: usize,
+        data: &[u8],
+        has_room: bool,
+        uncached: &mut UncachedChunks,
+    ) -> Result<()> {
+        let Blob { store, table, .. } = &*self.blob;
+        if self.blob.has(position) {
+            return Ok(());
+        }
+        // Nothing is predicted from what the fill brings.
+        let write =
+            || store.write(&table.chunks()[position], data, self.priority != Priority::Fill);
+        match has_room.then(write) {
+            Some(Ok(())) => {}
+            Some(Err(error)) if self.priority != Priority::Demand => {
+                return Err(crate::cache::at(store.path())(error).into());
+            }
+            _ if self.awaited.contains(&position) => uncached.push((position, data.to_vec())),
+            _ => {}
+        }
+        Ok(())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut flights = self.blob.store.flights.lock();
-        for chunk in &self.blob.table.chunks()[self.chunks.clone()] {
-            flights.give_up(chunk.page, self.owner);
-        }
+        self.blob.store.flights().lock().end(self.flight);
     }
 }
 
-/// Decodes one frame, and stores those of its chunks that match their digests.
-pub(crate) fn land(
-    blob: &Blob,
-    positions: Range<usize>,
-    stored: &Bytes,
-    priority: Priority,
-) -> Result<()> {
-    let members = &blob.table.chunks()[positions];
-    if blob.is_pack {
-        let checked = blob.source.decoded.check(&blob.table, &members[0], stored);
-        return keep(blob, &members[0], checked.map(|()| stored.as_ref()), priority);
-    }
-    DECODED.with_borrow_mut(|scratch| {
-        let frame = blob.table.decode(&members[0], stored, scratch);
-        let checked = |chunk| frame.clone().and_then(|frame| blob.table.verified(chunk, frame));
-        members
-            .iter()
-            .map(|chunk| keep(blob, chunk, checked(chunk), priority))
-            .fold(Ok(()), Result::and)
+/// Checks and stores a frame of one chunk that has come by another way.
+pub fn store_frame(blob: &Blob, position: usize, stored: &[u8]) -> Result<()> {
+    check_frame(blob, position..position + 1, stored, |position, data| {
+        let written = blob.store.write(&blob.table.chunks()[position], data, true);
+        Ok(written.map_err(crate::cache::at(blob.store.path()))?)
     })
 }
 
-fn keep(
+/// Decodes one frame, and gives `keep` those of its chunks that match their digests.
+fn check_frame(
     blob: &Blob,
-    chunk: &Chunk,
-    checked: lazuli_rafs::Result<&[u8]>,
-    priority: Priority,
+    positions: Range<usize>,
+    stored: &[u8],
+    mut keep: impl FnMut(usize, &[u8]) -> Result<()>,
 ) -> Result<()> {
-    let data = checked.map_err(|source| blob.corrupt(chunk, source))?;
-    blob.store.write(chunk.pages(), data, priority)?;
-    blob.store.flights.lock().land(chunk.page);
-    Ok(())
+    let first = &blob.table.chunks()[positions.start];
+    if blob.is_pack {
+        let checked = blob.source.decoded.check(&blob.table, first, stored);
+        return checked
+            .map_err(|cause| corrupt(blob, first, cause))
+            .and_then(|()| keep(positions.start, stored));
+    }
+    DECODED.with_borrow_mut(|scratch| {
+        let frame = blob
+            .table
+            .decode(first, stored, scratch)
+            .map_err(|cause| corrupt(blob, first, cause))?;
+        let mut outcome = Ok(());
+        for position in positions {
+            let chunk = &blob.table.chunks()[position];
+            let checked =
+                blob.table.verified(chunk, frame).map_err(|cause| corrupt(blob, chunk, cause));
+            outcome = outcome.and(checked.and_then(|data| keep(position, data)));
+        }
+        outcome
+    })
+}
+
+fn corrupt(blob: &Blob, chunk: &Chunk, source: lazuli_rafs::Error) -> Error {
+    Error::Corrupt { blob: blob.digest.to_string(), chunk: chunk.index, source }
 }

@@ -6,9 +6,11 @@
 mod blob;
 pub mod cache;
 mod decoded;
+mod demand;
 pub mod disk;
 mod error;
 mod files;
+mod flights;
 mod holder;
 mod identity;
 mod image;
@@ -21,16 +23,17 @@ mod open;
 mod pack;
 mod predict;
 mod prefetcher;
+mod priority;
+mod pull;
 mod referrer;
 mod resolve;
+mod retry;
 mod runtimes;
 mod session;
 pub mod socket;
 mod source;
 pub mod sys;
 mod traces;
-
-use std::ops::Range;
 
 pub use lazuli_registry::describe;
 
@@ -40,25 +43,11 @@ pub use self::identity::{Identity, chain_id};
 pub use self::image::{Image, Uncached};
 pub use self::open::{Engine, OpenRequest};
 pub use self::prefetcher::Prefetch;
-pub use self::runtimes::Runtimes;
+pub use self::runtimes::{Runtimes, Workers};
 pub use self::session::{Read, Session, Ticket};
 
 /// Something to drop when the serving ends.
 pub type Keep = Box<dyn Send + Sync>;
-
-/// Joins ascending numbers, which may repeat, into ranges.
-fn join_neighbours(positions: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
-    let mut ranges: Vec<Range<usize>> = Vec::new();
-    for position in positions {
-        match ranges.last_mut() {
-            Some(last) if (last.start..=last.end).contains(&position) => {
-                last.end = last.end.max(position + 1)
-            }
-            _ => ranges.push(position..position + 1),
-        }
-    }
-    ranges
-}
 
 #[cfg(test)]
 mod testing {

@@ -1,25 +1,36 @@
-//! Decides whose request goes next on the link to one registry.
+//! Shares the link to one registry among its images, and among each image's requests.
 //!
-//! A waiting reader is never held back. Other work is admitted in order of priority while the
-//! bytes on their way fit the window, which keeps the link full and its queue short.
+//! The *window* is how many bytes keep the link full and its queue short. Each busy image is
+//! guaranteed a share of it, which is larger the less the image has asked for lately. So a start
+//! passes a long transfer, and no image stops. What one leaves unused, the others may take.
+//! Within an image, requests go in order of [`Priority`].
+//!
+//! A transfer that should have ended long ago is *overdue*. It takes no room from other images, so
+//! a server that stalls holds up only the image that asked it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use super::meter::Meter;
-use crate::cache::Priority;
+use crate::priority::Priority;
 
-const MAX_DEMAND_REQUESTS: usize = 32;
-const MAX_BACKGROUND_REQUESTS: usize = 32;
+/// An image has at most this many requests for waiting readers, and as many again for the rest.
+const MAX_REQUESTS: usize = 32;
+/// A smaller request is not worth its overhead, however small an image's share is.
+const MIN_RANGE: u64 = 128 << 10;
+/// What an image has asked for counts half as much after this long.
+const USAGE_HALF_LIFE: Duration = Duration::from_secs(5);
+/// A bulk transfer counts this many times, so that even a large start passes it.
+const BULK_WEIGHT: u64 = 8;
 
 #[derive(Debug)]
 pub struct Link {
     state: Mutex<State>,
-    demand_slots: Semaphore,
     /// When anything more urgent than fill last began or ended.
     last_urgent: watch::Sender<Instant>,
 }
@@ -27,10 +38,30 @@ pub struct Link {
 #[derive(Debug)]
 struct State {
     meter: Meter,
-    queue: BTreeMap<(Priority, i64), Arc<Notify>>,
-    last_ticket: i64,
-    /// By priority.
-    loads: [Load; Priority::Reserved as usize],
+    accounts: BTreeMap<u64, Account>,
+    last_id: u64,
+}
+
+/// One image's use of the link.
+#[derive(Debug)]
+struct Account {
+    queue: BTreeMap<QueueKey, Arc<Notify>>,
+    /// By id.
+    transfers: BTreeMap<u64, Pending>,
+    /// The weighted bytes that it had asked for lately, as of `charged_at`.
+    usage: f64,
+    charged_at: Instant,
+    /// Set from a failure that may pass until the next byte arrives. Nothing is sent before it.
+    retry_at: Option<Instant>,
+}
+
+type QueueKey = (Priority, i64);
+
+#[derive(Debug)]
+struct Pending {
+    priority: Priority,
+    bytes: u64,
+    began: Instant,
 }
 
 #[derive(Debug, Default, Clone, Copy)]
@@ -39,200 +70,364 @@ struct Load {
     bytes: u64,
 }
 
-/// A place in the queue, which lasts until it is dropped.
-pub struct Ticket {
+/// One image's access to a link.
+#[derive(Debug)]
+pub struct Share {
     link: Arc<Link>,
-    key: (Priority, i64),
+    id: u64,
+}
+
+/// A place in an image's queue, which lasts until it is dropped.
+pub struct QueuePlace {
+    share: Arc<Share>,
+    key: QueueKey,
     turn: Arc<Notify>,
 }
 
-/// One request's share of the window.
+/// One request's part of the window, which it holds until it is dropped.
 pub struct Transfer {
-    link: Arc<Link>,
-    priority: Priority,
-    pending: u64,
-    start: Instant,
+    share: Arc<Share>,
+    id: u64,
+    began: Instant,
+}
+
+impl Account {
+    fn load(&self, counts: impl Fn(&Pending) -> bool) -> Load {
+        let counted = self.transfers.values().filter(|pending| counts(pending));
+        counted.fold(Load::default(), |sum, pending| Load {
+            requests: sum.requests + 1,
+            bytes: sum.bytes + pending.bytes,
+        })
+    }
+
+    fn usage_at(&self, now: Instant) -> f64 {
+        self.usage * 0.5f64.powf((now - self.charged_at).div_duration_f64(USAGE_HALF_LIFE))
+    }
+
+    fn is_held_back(&self, now: Instant) -> bool {
+        self.retry_at.is_some_and(|time| now < time)
+    }
+}
+
+/// What the busy images of a link add up to at one moment.
+#[derive(Default)]
+struct Totals {
+    weight: f64,
+    /// These leave out overdue transfers.
+    urgent: Load,
+    fill: Load,
 }
 
 impl State {
-    fn load(&self, priorities: impl std::slice::SliceIndex<[Load], Output = [Load]>) -> Load {
-        let add = |sum: Load, load: &Load| Load {
-            requests: sum.requests + load.requests,
-            bytes: sum.bytes + load.bytes,
+    fn is_timely(&self, now: Instant) -> impl Fn(&Pending) -> bool + use<> {
+        let overdue = self.meter.overdue_after();
+        move |pending| now - pending.began < overdue
+    }
+
+    /// An image's claim on the window, relative to the others'. An idle one has none.
+    fn weight(&self, account: &Account, now: Instant) -> f64 {
+        let is_timely = self.is_timely(now);
+        let is_queued =
+            account.queue.first_key_value().is_some_and(|(key, _)| key.0 < Priority::Fill);
+        let is_receiving =
+            |pending: &Pending| pending.priority < Priority::Fill && is_timely(pending);
+        if is_queued || account.transfers.values().any(is_receiving) {
+            1.0 / (account.usage_at(now) + self.meter.window() as f64)
+        } else {
+            0.0
+        }
+    }
+
+    fn totals(&self, now: Instant) -> Totals {
+        let is_timely = self.is_timely(now);
+        let mut totals = Totals::default();
+        for account in self.accounts.values() {
+            totals.weight += self.weight(account, now);
+            for pending in account.transfers.values().filter(|pending| is_timely(pending)) {
+                let is_fill = pending.priority == Priority::Fill;
+                let load = if is_fill { &mut totals.fill } else { &mut totals.urgent };
+                load.requests += 1;
+                load.bytes += pending.bytes;
+            }
+        }
+        totals
+    }
+
+    /// How many bytes the request at the head of an image's queue may ask for, if it may go now.
+    fn admit(&self, account: &Account, totals: &Totals, now: Instant) -> Option<u64> {
+        let (&(priority, _), _) = account.queue.first_key_value()?;
+        if account.is_held_back(now) {
+            return None;
+        }
+        let window = self.meter.window();
+        let is_timely = self.is_timely(now);
+        // Less urgent requests take up no room, so they cannot hold a more urgent one back.
+        let own = account.load(|pending| pending.priority <= priority);
+        if own.requests >= MAX_REQUESTS {
+            return None;
+        }
+        if priority == Priority::Fill {
+            let has_room = totals.urgent.requests == 0 && totals.fill.bytes.max(own.bytes) < window;
+            return has_room.then(|| self.meter.range_size());
+        }
+
+        let own_timely =
+            account.load(|pending| pending.priority < Priority::Fill && is_timely(pending));
+        let of_others = totals.urgent.bytes - own_timely.bytes;
+        let guaranteed = window as f64 * self.weight(account, now) / totals.weight;
+        let allowance = (guaranteed as u64).max(window.saturating_sub(of_others)).max(1);
+        let has_room = match priority {
+            // A reader waits only for other images, and never behind a request that has stalled.
+            Priority::Demand => {
+                let demanded =
+                    account.load(|pending| pending.priority == priority && is_timely(pending));
+                of_others == 0 || demanded.bytes < allowance
+            }
+            // A long shot must not crowd the link when something better comes up.
+            Priority::Speculative => own.bytes <= allowance * 2 / 5,
+            _ => own.bytes < allowance,
         };
-        self.loads[priorities].iter().fold(Load::default(), add)
+        let range = self.meter.range_size().min(allowance).max(MIN_RANGE);
+        // A guess is smaller, so that the next one may come sooner.
+        has_room.then_some(if priority.is_guess() { range / 2 } else { range })
     }
 
-    /// Less urgent requests take up no room, so they cannot hold a more urgent one back.
-    fn has_room(&self, priority: Priority) -> bool {
-        let load = self.load(..=priority as usize);
-        let yields = priority == Priority::Fill && self.load(..priority as usize).requests > 0;
-        // A long shot must not crowd the link when something better comes up.
-        let window =
-            self.meter.window() * if priority == Priority::Speculative { 2 } else { 5 } / 5;
-        !yields && load.bytes < window && load.requests < MAX_BACKGROUND_REQUESTS
+    fn wake_admitted(&self) {
+        let mut waiting =
+            self.accounts.values().filter(|account| !account.queue.is_empty()).peekable();
+        if waiting.peek().is_none() {
+            return;
+        }
+        let now = Instant::now();
+        let totals = self.totals(now);
+        for account in waiting.filter(|account| self.admit(account, &totals, now).is_some()) {
+            account.wake_head();
+        }
     }
 
-    fn next_in_turn(&self) -> Option<(&(Priority, i64), &Arc<Notify>)> {
-        self.queue.first_key_value().filter(|((priority, _), _)| self.has_room(*priority))
+    fn account(&mut self, id: u64) -> &mut Account {
+        self.accounts.get_mut(&id).expect("an account lasts as long as its share")
     }
 
-    fn wake_next(&self) {
-        if let Some((_, turn)) = self.next_in_turn() {
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+impl Account {
+    fn wake_head(&self) {
+        if let Some((_, turn)) = self.queue.first_key_value() {
             turn.notify_one();
         }
     }
 }
 
 impl Link {
-    pub fn new() -> Self {
+    pub fn new() -> Arc<Self> {
         let now = Instant::now();
-        let state = State {
-            meter: Meter::new(now),
+        let state = State { meter: Meter::new(now), accounts: BTreeMap::new(), last_id: 0 };
+        Arc::new(Self { state: Mutex::new(state), last_urgent: watch::Sender::new(now) })
+    }
+
+    /// Opens an account for one more image.
+    pub fn share(self: &Arc<Self>) -> Arc<Share> {
+        let mut state = self.state.lock();
+        let id = state.new_id();
+        let account = Account {
             queue: BTreeMap::new(),
-            last_ticket: 0,
-            loads: Default::default(),
+            transfers: BTreeMap::new(),
+            usage: 0.0,
+            charged_at: Instant::now(),
+            retry_at: None,
         };
-        Self {
-            state: Mutex::new(state),
-            demand_slots: Semaphore::new(MAX_DEMAND_REQUESTS),
-            last_urgent: watch::Sender::new(now),
-        }
+        state.accounts.insert(id, account);
+        Arc::new(Share { link: self.clone(), id })
     }
 
-    pub fn measure<T>(&self, read: impl FnOnce(&Meter) -> T) -> T {
-        read(&self.state.lock().meter)
-    }
-
-    pub async fn demand_slot(&self) -> Option<SemaphorePermit<'_>> {
-        self.demand_slots.acquire().await.ok()
-    }
-
-    pub fn enqueue(self: &Arc<Self>, priority: Priority) -> Ticket {
-        let mut state = self.state.lock();
-        state.last_ticket += 1;
-        // The latest read says most about what is near the next one.
-        let key = (
-            priority,
-            if priority == Priority::Nearby { -state.last_ticket } else { state.last_ticket },
-        );
-        let turn = Arc::new(Notify::new());
-        state.queue.insert(key, turn.clone());
-        Ticket { link: self.clone(), key, turn }
-    }
-
-    pub fn begin(self: &Arc<Self>, priority: Priority, bytes: u64) -> Transfer {
-        let start = Instant::now();
-        let mut state = self.state.lock();
-        if state.load(..).requests == 0 {
-            state.meter.resume(start);
-        }
-        state.loads[priority as usize].requests += 1;
-        state.loads[priority as usize].bytes += bytes;
-        self.note_use(priority);
-        Transfer { link: self.clone(), priority, pending: bytes, start }
-    }
-
-    fn note_use(&self, priority: Priority) {
-        if priority < Priority::Fill {
+    /// An image whose requests only fail does not keep the others from filling.
+    fn note_use(&self, account: &Account, priority: Priority) {
+        if priority < Priority::Fill && account.retry_at.is_none() {
             self.last_urgent.send_replace(Instant::now());
         }
+    }
+}
+
+impl Share {
+    /// Reads from the link's estimates.
+    pub fn measure<T>(&self, read: impl FnOnce(&Meter) -> T) -> T {
+        read(&self.link.state.lock().meter)
+    }
+
+    /// Takes a place in the image's queue.
+    pub fn enqueue(self: &Arc<Self>, priority: Priority) -> QueuePlace {
+        let mut state = self.link.state.lock();
+        let number = state.new_id().cast_signed();
+        // The latest read says most about what is near the next one.
+        let key = (priority, if priority == Priority::Nearby { -number } else { number });
+        let turn = Arc::new(Notify::new());
+        state.account(self.id).queue.insert(key, turn.clone());
+        QueuePlace { share: self.clone(), key, turn }
+    }
+
+    /// Counts a request for `bytes`, which has had its turn.
+    pub fn begin(self: &Arc<Self>, priority: Priority, bytes: u64) -> Transfer {
+        let now = Instant::now();
+        let mut state = self.link.state.lock();
+        if state.accounts.values().all(|account| account.transfers.is_empty()) {
+            state.meter.resume(now);
+        }
+        let id = state.new_id();
+        let account = state.account(self.id);
+        account.transfers.insert(id, Pending { priority, bytes, began: now });
+        if priority < Priority::Fill {
+            let weight = if priority.is_bulk() { BULK_WEIGHT } else { 1 };
+            account.usage = account.usage_at(now) + (bytes * weight) as f64;
+            account.charged_at = now;
+        }
+        self.link.note_use(account, priority);
+        Transfer { share: self.clone(), id, began: now }
+    }
+
+    /// Holds all of the image's requests back, after a failure that may pass.
+    pub fn hold_back(&self, pause: Duration) {
+        let mut state = self.link.state.lock();
+        let account = state.account(self.id);
+        account.retry_at = account.retry_at.max(Some(Instant::now() + pause));
     }
 
     /// Waits until nothing urgent has happened for `pause`. The future that it returns ends when something does.
     pub async fn quiet(&self, pause: Duration) -> impl Future<Output = ()> + use<> {
-        let mut last_urgent = self.last_urgent.subscribe();
+        let mut last_urgent = self.link.last_urgent.subscribe();
         loop {
             let until = *last_urgent.borrow_and_update() + pause;
             if until <= Instant::now() {
                 return async move { _ = last_urgent.changed().await };
             }
-            tokio::time::sleep_until(until.into()).await;
+            tokio::time::sleep_until(until).await;
         }
     }
 }
 
-impl Ticket {
-    /// Waits until this ticket may send a request, and returns how large a one.
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.link.state.lock().accounts.remove(&self.id);
+    }
+}
+
+impl QueuePlace {
+    /// Waits until its holder may send a request, and returns how large a one.
     pub async fn turn(&self) -> u64 {
         loop {
-            {
-                let state = self.link.state.lock();
-                if state.next_in_turn().is_some_and(|(key, _)| *key == self.key) {
-                    // A guess is smaller, so that the next one may come sooner.
-                    let is_guess = matches!(
-                        self.key.0,
-                        Priority::Likely | Priority::Nearby | Priority::Speculative
-                    );
-                    return state.meter.range_size() / if is_guess { 2 } else { 1 };
-                }
+            match self.try_turn() {
+                Ok(range_size) => return range_size,
+                Err(None) => self.turn.notified().await,
+                Err(Some(time)) => _ = tokio::time::timeout_at(time, self.turn.notified()).await,
             }
-            self.turn.notified().await;
         }
+    }
+
+    /// The head of a queue is told when to look again, because time alone may admit it.
+    fn try_turn(&self) -> Result<u64, Option<Instant>> {
+        let state = self.share.link.state.lock();
+        let account = &state.accounts[&self.share.id];
+        if account.queue.first_key_value().is_none_or(|(key, _)| *key != self.key) {
+            return Err(None);
+        }
+        let now = Instant::now();
+        let retry_at = account.retry_at.filter(|_| account.is_held_back(now));
+        let look_again = retry_at.unwrap_or(now + state.meter.overdue_after() / 4);
+        state.admit(account, &state.totals(now), now).ok_or(Some(look_again))
     }
 }
 
-impl Drop for Ticket {
+impl Drop for QueuePlace {
     fn drop(&mut self) {
-        let mut state = self.link.state.lock();
-        state.queue.remove(&self.key);
-        state.wake_next();
+        let mut state = self.share.link.state.lock();
+        let account = state.account(self.share.id);
+        account.queue.remove(&self.key);
+        account.wake_head();
     }
 }
 
 impl Transfer {
+    /// Says that the head of the answer has arrived.
     pub fn answered(&self) {
-        self.link.state.lock().meter.answered(self.start.elapsed());
+        self.share.link.state.lock().meter.answered(self.began.elapsed());
     }
 
-    pub fn received(&mut self, bytes: u64) {
-        self.pending -= bytes;
-        let mut state = self.link.state.lock();
-        state.loads[self.priority as usize].bytes -= bytes;
-        let pending = state.load(..).bytes;
-        state.meter.received(bytes, pending, Instant::now());
-        state.wake_next();
+    pub fn received(&self, bytes: u64) {
+        let now = Instant::now();
+        let mut state = self.share.link.state.lock();
+        let account = state.account(self.share.id);
+        account.retry_at.take_if(|time| *time <= now);
+        if let Some(pending) = account.transfers.get_mut(&self.id) {
+            pending.bytes = pending.bytes.saturating_sub(bytes);
+        }
+        let pending = state.accounts.values().map(|account| account.load(|_| true).bytes).sum();
+        state.meter.received(bytes, pending, now);
+        state.wake_admitted();
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        let mut state = self.link.state.lock();
-        state.loads[self.priority as usize].requests -= 1;
-        state.loads[self.priority as usize].bytes -= self.pending;
-        self.link.note_use(self.priority);
-        state.wake_next();
+        let link = &self.share.link;
+        let mut state = link.state.lock();
+        let account = state.account(self.share.id);
+        if let Some(pending) = account.transfers.remove(&self.id) {
+            link.note_use(account, pending.priority);
+        }
+        state.wake_admitted();
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
-
     use super::*;
 
-    fn has_turn(ticket: &Ticket) -> bool {
-        ticket.turn().now_or_never().is_some()
+    fn has_turn(place: &QueuePlace) -> bool {
+        place.try_turn().is_ok()
     }
 
     #[test]
     fn urgent_work_passes_a_window_full_of_guesses() {
-        let link = Arc::new(Link::new());
-        let guesses = link.begin(Priority::Nearby, link.measure(Meter::window));
-        let (nearby, stream) = (link.enqueue(Priority::Nearby), link.enqueue(Priority::Stream));
-        assert!(has_turn(&stream));
-        drop(stream);
+        let image = Link::new().share();
+        let guesses = image.begin(Priority::Nearby, image.measure(Meter::window));
+        let nearby = image.enqueue(Priority::Nearby);
+        let startup = image.enqueue(Priority::Startup);
+        assert!(has_turn(&startup));
+        drop(startup);
         assert!(!has_turn(&nearby));
         drop(guesses);
         assert!(has_turn(&nearby));
     }
 
     #[test]
-    fn fill_waits_for_every_reader() {
-        let link = Arc::new(Link::new());
-        let (demand, fill) = (link.begin(Priority::Demand, 1), link.enqueue(Priority::Fill));
+    fn fill_waits_for_every_images_readers() {
+        let link = Link::new();
+        let demand = link.share().begin(Priority::Demand, 1);
+        let fill = link.share().enqueue(Priority::Fill);
         assert!(!has_turn(&fill));
         drop(demand);
         assert!(has_turn(&fill));
+    }
+
+    #[test]
+    fn a_start_passes_a_bulk_read_which_still_goes_on() {
+        let link = Link::new();
+        let [bulk, start] = [(); 2].map(|()| link.share());
+        let window = bulk.measure(Meter::window);
+        let full_window = bulk.begin(Priority::ReadAhead, window);
+        let guess = start.enqueue(Priority::Nearby);
+        assert!(has_turn(&guess));
+
+        drop(full_window);
+        let _guesses = start.begin(Priority::Nearby, window);
+        let read_ahead = bulk.enqueue(Priority::ReadAhead);
+        let range = read_ahead.try_turn().unwrap();
+        assert!(range < window / 4, "{range}");
+        let _small_share = bulk.begin(Priority::ReadAhead, range);
+        assert!(!has_turn(&read_ahead));
     }
 }

@@ -24,7 +24,7 @@ use super::pack::{self, Pack, PackFile};
 use super::resolve::{Resolved, annotation};
 use super::source::Source;
 use super::{Error, Identity, OpenRequest, Prefetch, Result};
-use crate::cache::{Backing, Cache, Priority, Shelf};
+use crate::cache::{Backing, Cache, Shelf};
 
 /// The record of ready pages takes memory in proportion.
 const MAX_DATA_SIZE: u64 = 4 << 40;
@@ -92,7 +92,16 @@ impl<'a> Loader<'a> {
             }
             None
         });
-        let (listed, files, prefetcher) = Default::default();
+        let (listed, files, prediction, prefetcher) = Default::default();
+        let pack_keys = self.pack_layer().into_iter().flat_map(|(layer, annotation)| {
+            [annotation.to_owned(), format!("pack {annotation} is blob {}", layer.digest())]
+        });
+        let named = [&self.resolved.document.descriptor, self.resolved.manifest.config()];
+        let keys = named.iter().map(|document| document.digest().to_string()).chain(pack_keys);
+        let documents = keys.map(|key| self.cache.path(Shelf::Documents, &key));
+        let contexts = blobs.iter().filter_map(|blob| blob.unchecked_context.clone());
+        let needed = documents.chain(contexts).chain([bootstrap_path.clone()]);
+        let metadata = needed.map(|file| self.cache.pin(&file)).collect();
         let (manifest, source) = (self.resolved.document, self.source);
         Ok(Image {
             manifest,
@@ -102,8 +111,11 @@ impl<'a> Loader<'a> {
             blobs,
             pack,
             listed,
+            metadata,
+            backing: self.backing,
             source,
             files,
+            prediction,
             prefetcher,
         })
     }
@@ -201,9 +213,7 @@ impl<'a> Loader<'a> {
 
     async fn download_into(&self, digest: &Digest, start: u64, buffer: &mut [u8]) -> Result<()> {
         let range = start..start + buffer.len() as u64;
-        let transfer = self.source.link.begin(Priority::Demand, buffer.len() as u64);
-        let mut download =
-            self.source.download(digest, range.clone(), Priority::Demand, transfer).await?;
+        let mut download = self.source.demand(digest, range.clone()).await?;
         for (start, piece) in range.step_by(COPY_STEP).zip(buffer.chunks_mut(COPY_STEP)) {
             piece.copy_from_slice(&download.take(start..start + piece.len() as u64).await?);
         }
@@ -245,6 +255,7 @@ impl<'a> Loader<'a> {
             })
             .await??;
         }
+        let table = Arc::new(table);
         let store = self.cache.store(self.backing, digest.digest(), blob.blocks, &table)?;
         let blob = Blob::new(store, &self.source, digest, blob.blocks, table);
         Ok(Arc::new(Blob { unchecked_context, ..blob }))

@@ -1,11 +1,15 @@
 //! Estimates a link's round trip and rate, and from them how much to ask for at a time.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// Requests in flight cover this many round trips: one to be sent, two to arrive, one to find more rate.
 const WINDOW_ROUND_TRIPS: f64 = 4.0;
 /// A server limits each connection, so a window is spread over this many ranges.
 const RANGES_PER_WINDOW: u64 = 4;
+/// A lower rate is taken for a server that trickles, which must not set what is overdue.
+const MIN_BYTES_PER_SECOND: f64 = 1e6;
 
 #[derive(Debug, Clone)]
 pub struct Meter {
@@ -50,6 +54,17 @@ impl Meter {
 
     pub fn range_size(&self) -> u64 {
         self.window() / RANGES_PER_WINDOW
+    }
+
+    /// How long a reader waits for a request that is not its own, before it asks for itself.
+    pub fn patience(&self) -> Duration {
+        (self.round_trip() * 10).max(Duration::from_millis(500))
+    }
+
+    /// After this long, a transfer has had the time for several whole windows.
+    pub fn overdue_after(&self) -> Duration {
+        let window_time = self.window() as f64 / self.bytes_per_second.max(MIN_BYTES_PER_SECOND);
+        self.patience().max(Duration::from_secs_f64(window_time * 4.0))
     }
 
     /// Follows a faster answer at once, and slower ones reluctantly: they mostly waited in a queue.

@@ -1,25 +1,27 @@
 //! Opening images: once for all who ask together, and again after a bad answer.
 
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use lazuli_registry::oci::Platform;
 use lazuli_registry::{
-    Client, Lane, Options, Reference, Repository, host_platform, parse_platform,
+    Client, Lane, Options, Reference, Repository, format_platform, host_platform, parse_platform,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::runtime::Handle;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use crate::cache::{Backing, Cache, Shelf};
+use crate::cache::{Backing, Cache, PulledImage, Shelf};
 use crate::link::Link;
 use crate::load::{BOOTSTRAP_RANGES, Loader};
+use crate::retry::{Failure, Patience, Retries, Verdict};
+use crate::runtimes::{Decoders, Workers};
 use crate::source::Source;
 use crate::{
-    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, blob, decoded, describe,
-    resolve,
+    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, decoded, describe, resolve,
 };
 
 /// Connections that are opened for background work while the manifest is on its way.
@@ -47,6 +49,12 @@ pub struct OpenRequest {
     pub identity: Identity,
 }
 
+impl OpenRequest {
+    pub(crate) fn platform(&self) -> Result<Platform> {
+        Ok(self.platform.as_deref().map(parse_platform).transpose()?.unwrap_or_else(host_platform))
+    }
+}
+
 /// Held while its image loads, so that mounts which start together load it once.
 type ImageSlot = Arc<tokio::sync::Mutex<Weak<Image>>>;
 
@@ -54,7 +62,8 @@ type ImageKey = (Reference, Options, Backing, Identity);
 
 pub struct Engine {
     pub cache: Arc<Cache>,
-    idle: Handle,
+    workers: Workers,
+    last_source: AtomicU64,
     decoded: Arc<decoded::Decoded>,
     clients: Mutex<HashMap<Options, Client>>,
     /// By registry.
@@ -64,14 +73,47 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(cache: Cache, runtimes: &Runtimes) -> Self {
-        let (cache, idle) = (Arc::new(cache), runtimes.idle.handle().clone());
-        idle.spawn(sync_regularly(cache.clone()));
-        let (decoded, clients, links, images) = Default::default();
-        Self { cache, idle, decoded, clients, links, images }
+        let cache = Arc::new(cache);
+        let workers = runtimes.workers();
+        workers.idle.spawn(sync_regularly(cache.clone()));
+        Self {
+            cache,
+            workers,
+            last_source: AtomicU64::new(0),
+            decoded: Arc::default(),
+            clients: Mutex::default(),
+            links: Mutex::default(),
+            images: Mutex::default(),
+        }
     }
 
     /// `notices` gets what the user should know although the image opened.
     pub async fn open(
+        &self,
+        request: &OpenRequest,
+        backing: Backing,
+        notices: &mut Vec<String>,
+    ) -> Result<Session> {
+        let error = match self.open_by_name(request, backing, notices).await {
+            Err(error @ Error::Registry(_)) => error,
+            other => return other,
+        };
+        // A pulled image needs no registry, so it outlasts its tag.
+        let platform = format_platform(&request.platform()?);
+        let is_it =
+            |pulled: &PulledImage| pulled.name == request.reference && pulled.platform == platform;
+        let Some(pulled) = self.cache.pulled_images().into_iter().find(is_it) else {
+            return Err(error);
+        };
+        let reference = request.reference.with_digest(pulled.digest);
+        let by_digest = OpenRequest { reference, ..request.clone() };
+        let mut session = self.open_by_name(&by_digest, backing, notices).await?;
+        notices.push(format!("using {} as it was pulled: {}", pulled.name, describe(&error)));
+        session.reference = pulled.name;
+        Ok(session)
+    }
+
+    async fn open_by_name(
         &self,
         request: &OpenRequest,
         backing: Backing,
@@ -83,22 +125,24 @@ impl Engine {
             .clients
             .lock()
             .entry(options.clone())
-            .or_insert_with(|| Client::new(options.clone()))
+            .or_insert_with(|| Client::with_spool_space(options.clone(), self.cache.spool_space()))
             .clone();
         let repository = client.open(&request.reference)?;
-        let mut attempts = 1..blob::ATTEMPTS;
+        let mut retries = Retries::new(Patience::Deadline(options.deadline()));
         loop {
             notices.clear();
             let error = match self.try_open(request, repository.clone(), backing, notices).await {
-                Err(error) if attempts.next().is_some() => error,
-                other => return other,
+                Ok(session) => return Ok(session),
+                Err(error) => error,
             };
-            let budget = self.cache.budget.clone();
-            let may_pass = match error.is_full() {
-                true => tokio::task::spawn_blocking(move || budget.make_room()).await?,
-                false => error.is_bad_answer() && !error.is_refusal(),
+            let is_worth_it = match &error {
+                error if error.is_full() => self.cache.budget.make_room().await,
+                // A name or a password that is wrong should be reported at once.
+                Error::Registry(cause) if cause.is_not_found() => false,
+                error if Failure::of(error) == Failure::Refusal => false,
+                error => matches!(retries.judge(error), Verdict::Pause(_)),
             };
-            if !may_pass {
+            if !is_worth_it {
                 return Err(error);
             }
         }
@@ -122,16 +166,11 @@ impl Engine {
         backing: Backing,
         notices: &mut Vec<String>,
     ) -> Result<Session> {
-        let platform = request
-            .platform
-            .as_deref()
-            .map(parse_platform)
-            .transpose()?
-            .unwrap_or_else(host_platform);
+        let platform = request.platform()?;
         let options = &request.registry;
 
         let prefetches = request.prefetch != Prefetch::None;
-        let warming = (prefetches && !resolve::is_known(&self.cache, &repository))
+        let warming = (prefetches && !self.has_seen(&repository))
             .then(|| tokio::spawn(warm(repository.clone())));
         let resolved = resolve::resolve(
             &self.cache,
@@ -166,7 +205,7 @@ impl Engine {
                 image
             }
             None => {
-                let source = self.source(repository);
+                let source = self.source(repository, options.deadline());
                 let loader = Loader::new(&self.cache, backing, source, resolved, request);
                 let streams_pack = prefetches && backing == Backing::Own;
                 let mut image =
@@ -186,11 +225,20 @@ impl Engine {
             lingering.drain(..excess);
         }
         let session = Session::new(request, image, self.cache.clone(), pin);
-        // In the kernel's store that has to wait for the mount.
-        if backing == Backing::Own {
-            session.start_prefetch(background);
+        match backing {
+            Backing::Own => session.start_prefetch(background),
+            // Prefetching waits for the mount, whose reads come in on tasks that must not block.
+            Backing::Kernel => session.image.index_files().await,
         }
         Ok(session)
+    }
+
+    /// An image that is opened again, as after a restart, needs no new connections at once.
+    fn has_seen(&self, repository: &Repository) -> bool {
+        let manifest = repository.reference().digest();
+        resolve::is_known(&self.cache, repository)
+            || manifest
+                .is_some_and(|digest| self.cache.path(Shelf::Documents, digest.as_ref()).exists())
     }
 
     fn stop_lingering(&self, image: &Arc<Image>) {
@@ -207,19 +255,23 @@ impl Engine {
         images.entry(key).or_default().clone()
     }
 
-    fn source(&self, repository: Repository) -> Arc<Source> {
+    fn source(&self, repository: Repository, deadline: Duration) -> Arc<Source> {
         let registry =
             repository.reference().to_string().split('/').next().unwrap_or_default().to_owned();
-        let link =
-            self.links.lock().entry(registry).or_insert_with(|| Arc::new(Link::new())).clone();
-        let (requests, bytes) = Default::default();
+        let link = self.links.lock().entry(registry).or_insert_with(Link::new).share();
         Arc::new(Source {
+            id: self.last_source.fetch_add(1, Relaxed),
             repository,
             link,
-            idle: self.idle.clone(),
+            decoders: Decoders::new(self.workers.clone()),
             decoded: self.decoded.clone(),
-            requests,
-            bytes,
+            budget: self.cache.budget.clone(),
+            deadline,
+            requests: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+            cached_bytes: AtomicU64::new(0),
+            last_arrival: Mutex::new(Instant::now()),
+            last_warning: Mutex::default(),
         })
     }
 }

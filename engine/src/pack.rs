@@ -5,18 +5,24 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use lazuli_rafs::layout::blocks;
 use lazuli_rafs::pack::{Index, IndexLocation};
+use lazuli_rafs::ranges::push_joined;
 use lazuli_rafs::{Bootstrap, Extent, Kind, check_limit};
 use lazuli_registry::oci::Descriptor;
 use tokio::task::spawn_blocking;
 
 use super::blob::{Blob, Span, prefetch};
-use super::lease::Lease;
 use super::source::Source;
 use super::{Error, Result};
-use crate::cache::{Backing, Cache, Priority, Shelf};
+use crate::cache::{Backing, Cache, Shelf};
+use crate::priority::Priority;
+
+/// Readers stop waiting for a pack of which nothing has arrived for this long.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// A run of twelve bytes can name a file of a million scattered chunks.
 const MAX_PLACEMENTS: u64 = 1 << 21;
@@ -75,7 +81,7 @@ impl PackFile {
         if hex::encode(index.bootstrap_layer) != bootstrap_layer.digest().digest() {
             return Err(malformed("it was recorded for another bootstrap"));
         }
-        let table = index.chunk_table(&location).map_err(Error::Pack)?;
+        let table = Arc::new(index.chunk_table(&location).map_err(Error::Pack)?);
         // The index says all that the store holds, so it is the name.
         let (name, pages) = (format!("pack{}", hex::encode(location.digest)), index.pages() as u32);
         let store = cache.store(Backing::Own, &name, pages, &table)?;
@@ -85,15 +91,26 @@ impl PackFile {
     }
 }
 
+/// Tells readers that some frames of a pack will be requested soon.
+struct Reservation {
+    frames: Arc<Blob>,
+    flight: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.frames.store.flights().lock().end(self.flight);
+    }
+}
+
 /// Fetches these frames in order. From this call on, readers of their pages wait for them.
 pub fn stream(frames: &Arc<Blob>, spans: Vec<Span>) -> impl Future<Output = ()> + use<> {
-    let reserve = |(blob, mut wanted): Span| {
-        std::iter::from_fn(move || {
-            Lease::take(&blob, &mut wanted, Priority::Reserved, Priority::Reserved, u64::MAX)
-        })
-    };
-    let reservations: Vec<Lease> = spans.iter().cloned().flat_map(reserve).collect();
-    let fetching = prefetch(&frames.source.link, spans, Priority::Stream);
+    let reservation = spans.first().zip(spans.last()).and_then(|((_, first), (_, last))| {
+        let pages = frames.pages_of(Some(first.start..last.end).filter(|all| !all.is_empty())?);
+        let flight = frames.store.flights().lock().begin(frames.source.id, None, pages);
+        Some(Reservation { frames: frames.clone(), flight })
+    });
+    let fetching = prefetch(&frames.source.link, spans, Priority::Startup);
     async move {
         if let Err(error) = fetching.await {
             tracing::warn!(
@@ -101,7 +118,7 @@ pub fn stream(frames: &Arc<Blob>, spans: Vec<Span>) -> impl Future<Output = ()> 
                 crate::describe(&error)
             );
         }
-        drop(reservations);
+        drop(reservation);
     }
 }
 
@@ -149,6 +166,22 @@ impl Pack {
         Some(placement.pack_page + page.checked_sub(placement.pages.start)?)
     }
 
+    /// Waits while the frame with this page is on its way, and returns whether it came.
+    pub async fn wait_for(&self, blob: usize, page: u32) -> bool {
+        let frames = &self.file.frames;
+        let Some(page) = self.find(blob, page) else { return false };
+        let frame = frames.table.covering(&(page..page + 1)).start;
+        while !frames.has(frame) {
+            let Some(arrival) = frames.arrival(frame, frames.trusted_flights()) else { break };
+            let received = frames.received_bytes.load(Relaxed);
+            let is_late = tokio::time::timeout(PATIENCE, arrival).await.is_err();
+            if is_late && frames.received_bytes.load(Relaxed) == received {
+                break;
+            }
+        }
+        frames.has(frame)
+    }
+
     pub fn holds(&self, extent: &Extent) -> bool {
         let pages = extent.pages();
         let mut covered = pages.start;
@@ -179,10 +212,10 @@ impl Pack {
                 useful[frames.table.covering(&pages)].fill(true);
             }
         }
-        let positions = (0..useful.len()).filter(|&position| useful[position]);
-        super::join_neighbours(positions)
-            .into_iter()
-            .map(|positions| (frames.clone(), positions))
-            .collect()
+        let mut runs = Vec::new();
+        for position in (0..useful.len()).filter(|&position| useful[position]) {
+            push_joined(&mut runs, position..position + 1);
+        }
+        runs.into_iter().map(|positions| (frames.clone(), positions)).collect()
     }
 }

@@ -14,7 +14,9 @@ use super::files::FileRead;
 use super::image::Image;
 use super::pack;
 use super::predict::Predictor;
-use crate::cache::{Cache, Priority};
+use super::source::Source;
+use crate::cache::Budget;
+use crate::priority::Priority;
 
 /// A start that has needed nothing for this long is taken to be over.
 const QUIET_BEFORE_FILL: Duration = Duration::from_secs(3);
@@ -46,12 +48,7 @@ pub struct Prefetcher {
 
 impl Prefetcher {
     /// The image's prefetcher. A new one takes over `started`, which holds the pack's stream if it has begun.
-    pub fn of(
-        image: &Arc<Image>,
-        cache: &Arc<Cache>,
-        policy: Prefetch,
-        mut started: JoinSet<()>,
-    ) -> Arc<Self> {
+    pub fn of(image: &Arc<Image>, policy: Prefetch, mut started: JoinSet<()>) -> Arc<Self> {
         let mut shared = image.prefetcher.lock();
         let prefetcher = shared.upgrade().unwrap_or_else(|| {
             let predictor = Predictor::new(image.clone());
@@ -63,7 +60,7 @@ impl Prefetcher {
                 Some(_) => {}
                 None => predictor.expect_start(),
             }
-            started.spawn(fill(image.clone(), cache.clone()));
+            started.spawn(fill(image.clone()));
             let strays = image.pack.is_some().then(AtomicU64::default);
             Arc::new(Self { predictor, strays, tasks: Mutex::new(started) })
         });
@@ -95,8 +92,8 @@ impl Prefetcher {
 }
 
 /// Fetches the rest of the image while nothing else uses the link, and drops its requests when something does.
-async fn fill(image: Arc<Image>, cache: Arc<Cache>) {
-    let link = &image.source.link;
+async fn fill(image: Arc<Image>) {
+    let Source { link, budget, .. } = &*image.source;
     let mut backoff = Duration::from_secs(1);
     loop {
         tokio::time::sleep(backoff).await;
@@ -105,10 +102,11 @@ async fn fill(image: Arc<Image>, cache: Arc<Cache>) {
         if cached == all {
             return;
         }
-        if all - cached <= cache.room() {
+        if all - cached <= budget.room() {
             tokio::select! {
+                biased;
                 () = disturbed => continue,
-                () = out_of_room(&cache) => {}
+                () = out_of_room(budget) => {}
                 result = prefetch(link, image.blobs.iter().map(Blob::whole).collect(), Priority::Fill) => {
                     if let Err(error) = result {
                         tracing::warn!("background fill pauses: {}", crate::describe(&error));
@@ -120,8 +118,8 @@ async fn fill(image: Arc<Image>, cache: Arc<Cache>) {
     }
 }
 
-async fn out_of_room(cache: &Cache) {
-    while cache.room() > 0 {
+async fn out_of_room(budget: &Budget) {
+    while budget.room() > 0 {
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }

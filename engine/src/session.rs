@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lazuli_rafs::Extent;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
@@ -14,19 +14,21 @@ use lazuli_registry::Reference;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
-use super::blob::{Blob, prefetch};
+use super::blob::prefetch;
 use super::files::FileRead;
 use super::image::{Image, Uncached};
 use super::prefetcher::Prefetcher;
-use super::{Error, OpenRequest, Prefetch, Progress, Result, listed, traces};
-use crate::cache::{Cache, Pin, Priority};
+use super::{OpenRequest, Prefetch, Result, listed, traces};
+use crate::cache::{Cache, Pin};
 use crate::disk::Layout;
+use crate::priority::Priority;
+use crate::retry::Patience;
+use crate::traces::MAX_RUNS;
 
 /// What is read later than this after the first read is no part of a start.
 const TRACE_TIME: Duration = Duration::from_secs(600);
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-const MAX_TRACE_RUNS: usize = 1 << 18;
 
 /// Opens a session again in another process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -127,10 +129,10 @@ impl Session {
         }
         if !image.listed.is_empty() {
             let spans = listed::spans(image, &image.listed);
-            let fetching = prefetch(&image.source.link, spans, Priority::Stream);
+            let fetching = prefetch(&image.source.link, spans, Priority::Startup);
             started.spawn(async { _ = fetching.await });
         }
-        _ = self.prefetcher.set(Prefetcher::of(image, &self.cache, policy, started));
+        _ = self.prefetcher.set(Prefetcher::of(image, policy, started));
     }
 
     /// Notes a read. Unless its bytes are ready, returns the work that makes them so. Needs a runtime's context.
@@ -140,6 +142,7 @@ impl Session {
     ) -> Result<Option<impl Future<Output = Result<Uncached>> + use<>>> {
         let image = &*self.image;
         let extents = read.extents(image)?;
+        image.replace_cut_files(&extents);
         let missed = !extents.iter().all(|extent| image.is_ready(extent));
         let file_reads = match read {
             Read::File { nid, bytes } => {
@@ -148,7 +151,7 @@ impl Session {
                     bytes: bytes.start..bytes.end.min(file.size),
                 };
                 Vec::from_iter(
-                    image.files().get(*nid).map(read).filter(|read| !read.bytes.is_empty()),
+                    image.files().get(image, *nid).map(read).filter(|read| !read.bytes.is_empty()),
                 )
             }
             Read::Blob(_) | Read::Disk(..) => {
@@ -174,8 +177,7 @@ impl Session {
         Ok(Some(async move {
             let start = Instant::now();
             // The reader's own request goes out before the guesses that it gives rise to.
-            let (result, ()) =
-                tokio::join!(biased; session.image.make_ready(&extents), async { predict() });
+            let (result, ()) = tokio::join!(biased; session.image.make_ready(&extents, session.patience()), async { predict() });
             tracing::debug!("waited {:?} for inode and bytes {first:?}", start.elapsed());
             session.misses.fetch_add(1, Ordering::Relaxed);
             session.waited_micros.fetch_add(start.elapsed().as_micros() as u64, Ordering::Relaxed);
@@ -183,10 +185,20 @@ impl Session {
         }))
     }
 
+    /// A mount waits without end unless it was given a deadline. A command always has one.
+    fn patience(&self) -> Patience {
+        let has_deadline = self.ticket.request.registry.deadline.is_some();
+        if has_deadline || self.is_browsing.load(Ordering::Relaxed) {
+            Patience::Deadline(self.image.source.deadline)
+        } else {
+            Patience::Endless
+        }
+    }
+
     fn record(&self, reads: &[FileRead]) {
         let (start, runs) = &mut *self.trace.lock();
         if self.is_browsing.load(Ordering::Relaxed)
-            || runs.len() >= MAX_TRACE_RUNS
+            || runs.len() >= MAX_RUNS
             || start.get_or_insert_with(Instant::now).elapsed() > TRACE_TIME
         {
             return;
@@ -222,47 +234,7 @@ impl Session {
     ) -> impl Future<Output = Result<()>> + use<> {
         let missing = extents.iter().filter(|extent| !self.image.is_ready(extent));
         let spans = missing.map(|extent| self.image.span(extent)).collect();
-        prefetch(&self.image.source.link, spans, Priority::Stream)
-    }
-
-    /// Fetches every chunk, and makes the image durable. `report` may end it by returning `false`.
-    pub async fn pull(&self, mut report: impl FnMut(Progress) -> bool) -> Result<Progress> {
-        let fetched = || self.image.source.bytes.load(Ordering::Relaxed);
-        let (before, mut pulling) = (fetched(), std::pin::pin!(self.fetch_all()));
-        loop {
-            let outcome = tokio::time::timeout(PROGRESS_INTERVAL, &mut pulling).await.ok();
-            let ((cached_bytes, bytes), done) = (self.image.cached_bytes(), outcome.is_some());
-            let fetched_bytes = fetched().saturating_sub(before);
-            let progress = Progress { cached_bytes, bytes, fetched_bytes, done };
-            match outcome {
-                Some(outcome) => return outcome.map(|()| progress),
-                None if report(progress) => {}
-                None => return Err(Error::Stopping),
-            }
-        }
-    }
-
-    async fn fetch_all(&self) -> Result<()> {
-        let image = &self.image;
-        image.attached().await?;
-        match prefetch(
-            &image.source.link,
-            image.blobs.iter().map(Blob::whole).collect(),
-            Priority::Pull,
-        )
-        .await
-        {
-            Err(error) if !error.is_bad_answer() => return Err(error),
-            _ => {}
-        }
-        // What is left is on its way for others, or was damaged in transit.
-        for (blob, positions) in image.blobs.iter().map(Blob::whole) {
-            blob.demand(positions).await?;
-        }
-        let cache = self.cache.clone();
-        tokio::task::spawn_blocking(move || cache.flush()).await??;
-        let (cached, all) = image.cached_bytes();
-        if cached == all { Ok(()) } else { Err(Error::NotStored) }
+        prefetch(&self.image.source.link, spans, Priority::ReadAhead)
     }
 }
 

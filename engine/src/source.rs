@@ -1,31 +1,47 @@
-//! Where an image's bytes come from, and the count of what came.
+//! One image's way to its bytes, and the account of what it costs the node.
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use lazuli_registry::oci::Digest;
 use lazuli_registry::{Body, Lane, Repository};
-use tokio::runtime::Handle;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::decoded::Decoded;
-use super::link::{Link, Transfer};
+use super::link::{Share, Transfer};
 use super::{Error, Result};
-use crate::cache::Priority;
+use crate::cache::Budget;
+use crate::priority::Priority;
+use crate::retry::Failure;
+use crate::runtimes::Decoders;
+
+/// An image whose requests fail says so in the log at most this often.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Source {
+    /// Tells this image's flights from those of others.
+    pub(crate) id: u64,
     pub repository: Repository,
-    pub link: Arc<Link>,
-    /// Runs work that may only use a processor which nothing else wants.
-    pub idle: Handle,
-    pub decoded: Arc<Decoded>,
+    pub(crate) link: Arc<Share>,
+    pub(crate) decoders: Decoders,
+    pub(crate) decoded: Arc<Decoded>,
+    pub(crate) budget: Arc<Budget>,
+    /// How long the engine's own reads wait without progress.
+    pub(crate) deadline: Duration,
     pub requests: AtomicU64,
     pub bytes: AtomicU64,
+    /// What the image holds in the cache.
+    pub(crate) cached_bytes: AtomicU64,
+    pub(crate) last_arrival: Mutex<Instant>,
+    pub(crate) last_warning: Mutex<Option<Instant>>,
 }
 
 /// The answer to one range request, read in ascending parts.
-pub struct Download<'a> {
+pub(crate) struct Download<'a> {
     source: &'a Source,
     digest: &'a Digest,
     transfer: Transfer,
@@ -36,7 +52,7 @@ pub struct Download<'a> {
 }
 
 impl Source {
-    pub async fn download<'a>(
+    pub(crate) async fn download<'a>(
         &'a self,
         digest: &'a Digest,
         range: Range<u64>,
@@ -44,43 +60,72 @@ impl Source {
         transfer: Transfer,
     ) -> Result<Download<'a>> {
         let lane = if priority == Priority::Demand { Lane::Demand } else { Lane::Background };
-        self.requests.fetch_add(1, Ordering::Relaxed);
+        self.requests.fetch_add(1, Relaxed);
         let body = self.repository.range(digest, range.clone(), lane).await.map_err(Error::from);
-        let is_mislabelled = |error: &Error| error.is_bad_answer() && !error.is_refusal();
-        let body =
-            body.inspect_err(|e| _ = is_mislabelled(e).then(|| self.repository.forget(digest)))?;
+        if body.as_ref().is_err_and(|error| Failure::of(error) == Failure::WrongAnswer) {
+            self.repository.forget(digest);
+        }
+        let body = body?;
         transfer.answered();
-        Ok(Download {
-            source: self,
-            digest,
-            transfer,
-            body,
-            piece: Bytes::new(),
-            position: range.start,
-        })
+        let position = range.start;
+        Ok(Download { source: self, digest, transfer, body, piece: Bytes::new(), position })
     }
 
-    /// Fetches a range that a mount waits for.
-    pub async fn fetch(&self, digest: &Digest, range: Range<u64>) -> Result<Bytes> {
+    /// Requests a range that a mount waits for.
+    pub(crate) async fn demand<'a>(
+        &'a self,
+        digest: &'a Digest,
+        range: Range<u64>,
+    ) -> Result<Download<'a>> {
+        let place = self.link.enqueue(Priority::Demand);
+        place.turn().await;
         let transfer = self.link.begin(Priority::Demand, range.end - range.start);
-        self.download(digest, range.clone(), Priority::Demand, transfer).await?.take(range).await
+        drop(place);
+        self.download(digest, range, Priority::Demand, transfer).await
+    }
+
+    pub async fn fetch(&self, digest: &Digest, range: Range<u64>) -> Result<Bytes> {
+        self.demand(digest, range.clone()).await?.take(range).await
+    }
+
+    /// Pauses the image's requests during an outage, and tells the operator why its readers wait.
+    pub(crate) fn hold_back(&self, pause: Duration, cause: &Error) {
+        self.link.hold_back(pause);
+        self.warn(|| format!("its readers are waiting: {}", crate::describe(cause)));
+    }
+
+    /// Logs a warning about the image, unless it has had one lately.
+    pub(crate) fn warn(&self, message: impl FnOnce() -> String) {
+        let mut last_warning = self.last_warning.lock();
+        if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
+            *last_warning = Some(Instant::now());
+            tracing::warn!("{}: {}", self.repository.reference(), message());
+        }
+    }
+
+    /// Returns once nothing of the image has arrived for `duration`, counted from this call on.
+    pub(crate) async fn silence(&self, duration: Duration) {
+        let mut since = Instant::now();
+        while since.elapsed() < duration {
+            tokio::time::sleep_until(since + duration).await;
+            since = since.max(*self.last_arrival.lock());
+        }
     }
 }
 
 impl Download<'_> {
+    /// Whether the bytes before `offset` have arrived.
+    pub fn has_reached(&self, offset: u64) -> bool {
+        self.position + self.piece.len() as u64 >= offset
+    }
+
     /// The bytes of `range`, which must not start before the last one's end.
     pub async fn take(&mut self, range: Range<u64>) -> Result<Bytes> {
         let len = (range.end - range.start) as usize;
         let mut joined = Vec::new();
         while self.position < range.end {
             if self.piece.is_empty() {
-                self.piece = self
-                    .body
-                    .next()
-                    .await
-                    .ok_or_else(|| Error::Unavailable(self.digest.to_string()))??;
-                self.transfer.received(self.piece.len() as u64);
-                self.source.bytes.fetch_add(self.piece.len() as u64, Ordering::Relaxed);
+                self.receive().await?;
             }
             let skipped =
                 (range.start.saturating_sub(self.position) as usize).min(self.piece.len());
@@ -94,5 +139,14 @@ impl Download<'_> {
             joined.extend_from_slice(&part);
         }
         Ok(joined.into())
+    }
+
+    async fn receive(&mut self) -> Result<()> {
+        let ended = || Error::Unavailable(self.digest.to_string());
+        self.piece = self.body.next().await.ok_or_else(ended)??;
+        self.transfer.received(self.piece.len() as u64);
+        self.source.bytes.fetch_add(self.piece.len() as u64, Relaxed);
+        *self.source.last_arrival.lock() = Instant::now();
+        Ok(())
     }
 }

@@ -16,6 +16,11 @@ pub fn map_immutable(file: &File) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(unsafe { Mmap::map(file) }?))
 }
 
+/// Tells this boot of the machine from all others. Only Linux has it.
+pub(crate) fn boot_id() -> io::Result<Vec<u8>> {
+    std::fs::read("/proc/sys/kernel/random/boot_id")
+}
+
 /// A file of the cache that is still being filled.
 pub struct Filling(MmapRaw);
 

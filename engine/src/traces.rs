@@ -7,6 +7,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::image::Image;
 use crate::cache::{Cache, Shelf};
 
+/// A trace keeps at most this many runs.
+pub const MAX_RUNS: usize = 1 << 18;
+
 pub fn load(cache: &Cache, image: &Image) -> Vec<Run> {
     let stored =
         cache.get(Shelf::Traces, image.manifest.descriptor.digest().as_ref()).unwrap_or_default();
@@ -18,7 +21,8 @@ pub fn extend(cache: &Cache, image: &Image, runs: Vec<Run>) {
         return;
     }
     let earlier = load(cache, image);
-    let all = Trace::first_touches(earlier.iter().copied().chain(runs));
+    let mut all = Trace::first_touches(earlier.iter().copied().chain(runs));
+    all.truncate(MAX_RUNS);
     if all != earlier
         && let Err(error) =
             cache.put(Shelf::Traces, image.manifest.descriptor.digest().as_ref(), all.as_bytes())

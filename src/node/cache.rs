@@ -5,8 +5,9 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
 use lazuli_daemon::service::Client;
-use lazuli_daemon::service::protocol::Status;
-use lazuli_engine::cache::{Backing, Damage, Entry};
+use lazuli_daemon::service::protocol::{Listing, Status};
+use lazuli_engine::cache::{Backing, Damage};
+use lazuli_registry::Reference;
 
 use crate::args::{CacheArgs, ReportArgs};
 use crate::progress::printable;
@@ -15,8 +16,15 @@ use crate::progress::printable;
 pub enum Cache {
     /// List the cached blobs and bootstraps, least recently used first
     Ls(Arguments),
-    /// Remove the blobs and bootstraps that no mount uses
+    /// Remove the blobs and bootstraps that no mount or pulled image uses
     Prune(Arguments),
+    /// Remove an image that `lazuli pull` keeps
+    Rm {
+        /// The name that it was pulled by
+        image: Reference,
+        #[command(flatten)]
+        arguments: Arguments,
+    },
     /// Check the cache against its digests, and forget what is damaged
     Verify(Arguments),
 }
@@ -31,29 +39,48 @@ pub struct Arguments {
 
 impl Cache {
     pub fn run(self) -> Result<()> {
-        let (Self::Ls(arguments) | Self::Prune(arguments) | Self::Verify(arguments)) = &self;
+        let (Self::Ls(arguments)
+        | Self::Prune(arguments)
+        | Self::Rm { arguments, .. }
+        | Self::Verify(arguments)) = &self;
         let mut daemon = Client::connect(&arguments.cache.folder)?;
-        let (entries, verb) = match self {
-            Self::Ls(_) => (daemon.list_cache()?, "cached"),
-            Self::Prune(_) => (daemon.prune_cache()?, "removed"),
-            Self::Verify(_) => return verify(&mut daemon, &arguments.report),
-        };
-        let bytes: u64 = entries.iter().map(|entry| entry.bytes).sum();
-        arguments.report.print(&serde_json::json!({ "bytes": bytes, "entries": entries }), |out| {
-            for Entry { store, blob, bytes, in_use, images, .. } in &entries {
-                let store = if *store == Backing::Kernel { "fscache" } else { "own" };
-                let (size, state) =
-                    (DecimalBytes(*bytes).to_string(), if *in_use { "in use" } else { "unused" });
-                writeln!(
-                    out,
-                    "{size:>10}  {store:7}  {state}  {}  {}",
-                    blob.as_deref().unwrap_or("a bootstrap"),
-                    printable(&images.join(", "))
-                )?;
+        let removed = |entries| Listing { entries, other_bytes: 0 };
+        match &self {
+            Self::Ls(_) => print_listing(&daemon.list_cache()?, "cached", &arguments.report),
+            Self::Prune(_) => {
+                print_listing(&removed(daemon.prune_cache()?), "removed", &arguments.report)
             }
-            writeln!(out, "{:>10}  {verb} in all", DecimalBytes(bytes).to_string())
-        })
+            Self::Rm { image, .. } => {
+                print_listing(&removed(daemon.remove_pulled(image)?), "removed", &arguments.report)
+            }
+            Self::Verify(_) => verify(&mut daemon, &arguments.report),
+        }
     }
+}
+
+fn print_listing(listing: &Listing, verb: &str, report: &ReportArgs) -> Result<()> {
+    let Listing { entries, other_bytes } = listing;
+    let bytes = entries.iter().map(|entry| entry.bytes).sum::<u64>() + other_bytes;
+    let size = |bytes| DecimalBytes(bytes).to_string();
+    let json =
+        serde_json::json!({ "bytes": bytes, "other_bytes": other_bytes, "entries": entries });
+    report.print(&json, |out| {
+        if !entries.is_empty() {
+            writeln!(out, "      SIZE  STORE    STATE   CONTENT, AND THE IMAGES THAT USE IT")?;
+        }
+        for entry in entries {
+            let store = if entry.store == Backing::Kernel { "fscache" } else { "own" };
+            let state = if entry.in_use { "in use" } else { "unused" };
+            let content = entry.blob.as_deref().unwrap_or("a bootstrap");
+            let images = printable(&entry.images.join(", "));
+            writeln!(out, "{:>10}  {store:7}  {state}  {content}  {images}", size(entry.bytes))?;
+        }
+        if *other_bytes > 0 {
+            let others = "manifests, configs, traces, logs and temporary files";
+            writeln!(out, "{:>10}  {others}", size(*other_bytes))?;
+        }
+        writeln!(out, "{:>10}  {verb} in all", size(bytes))
+    })
 }
 
 fn verify(daemon: &mut Client, report: &ReportArgs) -> Result<()> {
@@ -88,7 +115,11 @@ pub fn print_images(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     for image in &status.images {
         let (cached, fetched) = (size(image.cached_bytes), size(image.fetched_bytes));
         let (waited, mounts, name) = (image.waited_ms, image.mounts, printable(&image.image));
-        let note = if image.needs_pull { "  (its pull secret is gone; pull it again)" } else { "" };
+        let note = match (image.needs_pull, image.pulled) {
+            (true, _) => "  (its pull secret is gone; pull it again)",
+            (_, true) => "  (pulled)",
+            _ => "",
+        };
         writeln!(out, "{cached:>10}  {fetched:>10}  {waited:>6} ms  {mounts:>6}  {name}{note}")?;
     }
     Ok(())

@@ -32,11 +32,11 @@ pub enum Command {
     Run(Box<serve::Run>),
     /// Serve an image to microVMs as a vhost-user-blk disk
     Blk(vm::Blk),
-    /// Fetch a whole image, so that it needs no registry
+    /// Fetch a whole image and keep it, so that it needs no registry
     Pull(serve::Pull),
     /// Show the daemon and its mounts
     Status(serve::Status),
-    /// List, prune or verify the cache
+    /// List, prune or verify the cache, or remove a pulled image
     #[command(subcommand)]
     Cache(cache::Cache),
     /// Run the daemon in the foreground

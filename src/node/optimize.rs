@@ -40,7 +40,10 @@ pub struct Optimize {
 }
 
 impl Optimize {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        // A recording is a mount, but nobody wants a pipeline to wait through an outage.
+        let deadline = self.image.registry.options()?.deadline();
+        self.image.registry.deadline = Some(deadline.as_secs());
         let client = Client::new(self.image.registry.options()?);
         let (source, destination) = (client.open(&self.image.image)?, client.create(&self.dst)?);
         let mut image = self.image.open(if self.traces.is_empty() {

@@ -9,7 +9,7 @@ use indicatif::DecimalBytes;
 use lazuli_daemon::container::{Outcome, Settings, Until};
 use lazuli_daemon::service::{Client, OpenImage};
 use lazuli_daemon::{idmap, mount};
-use lazuli_engine::{Holder, Prefetch};
+use lazuli_engine::Prefetch;
 
 use crate::args::{CacheArgs, ImageArgs, ReportArgs};
 use crate::progress::Progress;
@@ -114,7 +114,8 @@ impl Pull {
         let (start, mut image) =
             (Instant::now(), self.image.open_for(Prefetch::None, self.transport)?);
         let bar = Progress::new("pulling");
-        let pulled = image.pull(&mut |progress| bar.set(progress.cached_bytes, progress.bytes))?;
+        let pulled =
+            image.pull_and_keep(&mut |progress| bar.set(progress.cached_bytes, progress.bytes))?;
         drop(bar);
         let (name, digest, seconds) =
             (&self.image.image, &image.info.digest, start.elapsed().as_secs_f64());

@@ -190,7 +190,9 @@ pub fn a_full_disk_evicts_and_then_gives_errors() {
     );
     node.cache = small.join("cache");
     let (old, new) = (node.image(&[layer(&[4, 5, 6, 7])]), node.image(&three_files()));
-    node.ok(&["pull", &old]);
+    let used_once = node.mount(&old, LAZY);
+    assert!((4..8).all(|seed| used_once.read(&seed.to_string()).unwrap() == content(seed)));
+    drop(used_once);
     let mount = node.mount(&new, LAZY);
     assert!(mount.read("1").unwrap() == content(1));
     assert_eq!(stored_blobs(&node), [4, 1]);

@@ -59,13 +59,12 @@ fn reads_wait_for_a_registry_until_their_deadline_and_work_when_it_is_back() {
     for transport in TRANSPORTS {
         let (node, mut remote) = (Node::new(), Remote::new(Profile::UNLIMITED));
         push(&remote, "a:1", 0..3);
-        let mount = |deadline| {
-            node.mount(
-                &remote.name("a:1"),
-                &["--transport", transport, "--prefetch", "none", "--deadline", deadline],
-            )
+        let mount = |more: &[&str]| {
+            let flags = [&["--transport", transport, "--prefetch", "none"], more].concat();
+            node.mount(&remote.name("a:1"), &flags)
         };
-        let (hasty, patient) = (mount("1"), mount("120"));
+        let hasty = mount(&["--deadline", "1"]);
+        let patient = mount(&[]);
         assert!(hasty.read("0").unwrap() == noise(0, SIZE));
         remote.registry.stop();
         node.ok(&["upgrade"]);
@@ -145,7 +144,11 @@ fn a_full_disk_evicts_then_serves_without_caching_and_recovers() {
         rustix::mount::mount("none", &small, "tmpfs", MountFlags::empty(), c"size=16m").unwrap();
         node.cache = small.join("cache");
         let fill = |name| assert!(std::fs::write(small.join(name), vec![1; 16 << 20]).is_err());
-        node.ok(&["pull", &remote.name("old:1")]);
+        for seed in 10..14 {
+            assert!(
+                node.output(&["cat", &remote.name("old:1"), &seed.to_string()]).status.success()
+            );
+        }
         let mount = node.mount(&remote.name("new:1"), &flags);
         let cached = || mount.status()["traffic"]["cached_bytes"].as_u64().unwrap() as usize;
         let read = |seed: u64| assert!(mount.read(&seed.to_string()).unwrap() == noise(seed, SIZE));
@@ -156,7 +159,6 @@ fn a_full_disk_evicts_then_serves_without_caching_and_recovers() {
         node.ok(&["cache", "prune"]);
         fill("second");
         signal("KILL", &node.json(&["status"])["pid"]);
-        // A restart frees what was not synced.
         node.ok(&["status"]);
         fill("third");
         let before = cached();

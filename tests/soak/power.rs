@@ -73,6 +73,8 @@ fn live(boot: u64, images: &[&str]) {
     std::thread::scope(|scope| {
         let filling = scope.spawn(|| {
             loop {
+                // Not all of them were pulled before the last cut.
+                images.iter().for_each(|image| drop(node.output(&["cache", "rm", image])));
                 node.ok(&["cache", "prune"]);
                 images
                     .iter()

@@ -92,11 +92,15 @@ impl Options {
 }
 
 /// Fetches the whole image into the store that it was opened for.
-pub(crate) fn pull(image: &OpenImage, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
+pub(crate) fn pull(
+    image: &OpenImage,
+    keep: bool,
+    report: &mut dyn FnMut(Progress),
+) -> Result<Progress> {
     // The kernel's files can be written only while they are mounted.
     let mount = image.fscache.is_ok().then(|| fscache::detached(image)).transpose();
     let _mount = mount.map_err(|error| Error::Transport(Transport::Fscache, error))?;
-    Ok(image.fetch_all(report)?)
+    Ok(image.fetch_all(keep, report)?)
 }
 
 /// Returns once `target` is usable, and the pages of the image's pack have been asked for.

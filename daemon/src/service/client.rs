@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use lazuli_engine::cache::open_own_folder;
 use lazuli_engine::socket;
+use lazuli_registry::Reference;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{self, Entry, Hello, Request, Status, Verdict};
+use super::protocol::{self, Entry, Hello, Listing, Request, Status, Verdict};
 use super::{Error, Result, socket_in};
 use crate::program::{OWN, daemon_command, is_same_file};
 
@@ -105,13 +106,18 @@ impl Client {
         self.ask(&Request::Unmounted(path))
     }
 
-    pub fn list_cache(&mut self) -> Result<Vec<Entry>> {
+    pub fn list_cache(&mut self) -> Result<Listing> {
         self.insist(&Request::ListCache)
     }
 
     /// Removes what no mount uses, and returns it.
     pub fn prune_cache(&mut self) -> Result<Vec<Entry>> {
         self.insist(&Request::PruneCache)
+    }
+
+    /// Stops keeping a pulled image, and returns what was removed with it.
+    pub fn remove_pulled(&mut self, image: &Reference) -> Result<Vec<Entry>> {
+        self.insist(&Request::RemovePulled(image.clone()))
     }
 
     /// Forgets what is damaged.

@@ -3,13 +3,13 @@
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use lazuli_engine::cache::Backing;
+use lazuli_engine::cache::{Backing, Entry};
 use lazuli_engine::{OpenRequest, Prefetch, Session, disk, socket};
 use lazuli_rafs::Trace;
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-use super::protocol::{self, Hello, Opened, Request, Status};
+use super::protocol::{self, Hello, Listing, Opened, Request, Status};
 use super::server::Daemon;
 use super::{Error, Result};
 use crate::mount::Transport;
@@ -53,6 +53,7 @@ impl Connection<'_> {
                 Err(self.daemon.hand_over(pid, socket::receive_fd(self.socket)?))
             }
             Request::Status => {
+                Handle::current().block_on(engine.cache.budget.measured());
                 let (mounts, cache) = (mounts.list(), engine.cache.budget.spending());
                 let images = self.daemon.images(&mounts);
                 self.answer(Status {
@@ -67,7 +68,14 @@ impl Connection<'_> {
             Request::ListCache => {
                 mounts.forget_gone();
                 let entries = fscache.with_device(|device| engine.cache.entries(device))?;
-                self.answer(self.daemon.name_users(entries))
+                let entries = self.daemon.name_users(entries);
+                self.answer(Listing { entries, other_bytes: engine.cache.unlisted_bytes() })
+            }
+            Request::RemovePulled(image) => {
+                mounts.forget_gone();
+                let files = engine.cache.release_pulled(&image)?;
+                let is_its = |entry: &Entry| files.contains(&entry.name);
+                self.answer(fscache.with_device(|device| engine.cache.evict_where(device, is_its))?)
             }
             Request::VerifyCache => {
                 mounts.forget_gone();
@@ -106,9 +114,13 @@ impl Connection<'_> {
                 mounts.remove(&path);
                 self.answer(())
             }
-            Request::Pull => {
-                let pulling = self.session()?.pull(|progress| self.answer(progress).is_ok());
-                self.answer(Handle::current().block_on(pulling)?)
+            Request::Pull { keep } => {
+                let report = |progress| self.answer(progress).is_ok();
+                let pulled = match keep {
+                    true => Handle::current().block_on(self.session()?.pull_and_keep(report)),
+                    false => Handle::current().block_on(self.session()?.pull(report)),
+                };
+                self.answer(pulled?)
             }
             Request::PackContents => self.answer(self.session()?.pack_contents()?),
             Request::Trace { all } => {

@@ -1,20 +1,21 @@
-//! The figures of each image that is mounted, or that containerd has pulled.
+//! The figures of each image that is mounted or pulled.
 
-use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::protocol::{Entry, MountStatus};
 use super::server::Daemon;
-use lazuli_engine::cache::SECTOR_SIZE;
+use lazuli_engine::cache::disk_usage;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ImageStatus {
     pub image: String,
     pub digest: String,
     pub mounts: u64,
+    /// Whether `lazuli pull` keeps it in the cache.
+    pub pulled: bool,
     pub cached_bytes: u64,
     /// These count from the first of the present mounts.
     pub fetched_bytes: u64,
@@ -30,15 +31,27 @@ impl Daemon {
     pub(super) fn images(&self, mounts: &[MountStatus]) -> Vec<ImageStatus> {
         let mut images = BTreeMap::new();
         for pulled in self.snapshotter.get().iter().flat_map(|snapshotter| snapshotter.images()) {
-            let sizes = pulled.files.iter().filter_map(|file| file.metadata().ok());
             let status = ImageStatus {
-                cached_bytes: sizes.map(|file| file.blocks() * SECTOR_SIZE).sum(),
+                cached_bytes: pulled.files.iter().map(|file| disk_usage(file)).sum(),
                 needs_pull: self.snapshotter.get().is_some_and(|owner| owner.lacks_secret(&pulled)),
                 digest: pulled.reference.digest().map(ToString::to_string).unwrap_or_default(),
                 image: pulled.name,
                 ..ImageStatus::default()
             };
             images.insert(status.digest.clone(), status);
+        }
+        for pulled in self.engine.cache.pulled_images() {
+            let digest = pulled.digest.to_string();
+            let status = ImageStatus {
+                image: pulled.name.to_string(),
+                digest: digest.clone(),
+                cached_bytes: self.engine.cache.cached_bytes_of(&pulled),
+                pulled: true,
+                ..ImageStatus::default()
+            };
+            // An image that was pulled under two names is listed under both.
+            let key = if images.contains_key(&digest) { status.image.clone() } else { digest };
+            images.insert(key, status);
         }
         for MountStatus { image, digest, traffic, .. } in mounts {
             let (image, digest) = (image.clone(), digest.clone());
@@ -69,9 +82,17 @@ impl Daemon {
             let digest = pulled.reference.digest().map(ToString::to_string).unwrap_or_default();
             users.insert(digest, (pulled.name, pulled.files));
         }
+        for pulled in self.engine.cache.pulled_images() {
+            let files = self.engine.cache.files_of_pulled(&pulled);
+            users.insert(
+                format!("{} {:?}", pulled.name, pulled.store),
+                (pulled.name.to_string(), files),
+            );
+        }
         for entry in &mut entries {
             let using = users.values().filter(|(_, files)| files.contains(&entry.name));
-            entry.images = using.map(|(name, _)| name.clone()).collect();
+            let names: BTreeSet<&String> = using.map(|(name, _)| name).collect();
+            entry.images = names.into_iter().cloned().collect();
         }
         entries
     }

@@ -67,13 +67,22 @@ impl OpenImage {
         self.client.ask(&Request::Mounted(mount))
     }
 
-    pub(crate) fn fetch_all(&self, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
-        let mut progress: Progress = self.client.ask(&Request::Pull)?;
+    pub(crate) fn fetch_all(
+        &self,
+        keep: bool,
+        report: &mut dyn FnMut(Progress),
+    ) -> Result<Progress> {
+        let mut progress: Progress = self.client.ask(&Request::Pull { keep })?;
         while !progress.done {
             report(progress);
             progress = self.client.answer()?;
         }
         Ok(progress)
+    }
+
+    /// Fetches the whole image, and keeps it in the cache until `lazuli cache rm`.
+    pub fn pull_and_keep(&mut self, report: &mut dyn FnMut(Progress)) -> mount::Result<Progress> {
+        self.persist(|image| mount::pull(image, true, report))
     }
 
     /// What this mount read, or with `all`, what every mount of the image on this node did.
@@ -96,7 +105,7 @@ impl Holder for OpenImage {
     }
 
     fn pull(&mut self, report: &mut dyn FnMut(Progress)) -> io::Result<Progress> {
-        self.persist(|image| mount::pull(image, report)).map_err(io::Error::other)
+        self.persist(|image| mount::pull(image, false, report)).map_err(io::Error::other)
     }
 
     fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use lazuli_engine::Summary;
 use lazuli_engine::disk::link::Purpose;
+use lazuli_registry::Reference;
 use serde::{Deserialize, Serialize};
 
 pub use super::images::ImageStatus;
@@ -14,7 +15,7 @@ use lazuli_engine::OpenRequest;
 pub use lazuli_engine::cache::{Entry, Spending, Verdict};
 
 /// Raised with every change to this file. [`Hello`], `Upgrade` and `HandOver` never change.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Each answer is a `Result<T, String>`, with the `T` named here.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,10 +28,12 @@ pub enum Request {
     Status,
     /// [`Opened`], in the store of the transport that is to serve it.
     Open(Box<OpenRequest>, Transport),
-    /// A list of [`Entry`].
+    /// [`Listing`].
     ListCache,
     /// A list of [`Entry`], which were removed.
     PruneCache,
+    /// A list of [`Entry`], which were removed with this pulled image.
+    RemovePulled(Reference),
     /// [`Verdict`].
     VerifyCache,
     /// `()`. The descriptor of a mounted /dev/fuse follows the request.
@@ -41,8 +44,8 @@ pub enum Request {
     Mounted(Mount),
     /// `()`.
     Unmounted(PathBuf),
-    /// `Progress`, until one is `done`.
-    Pull,
+    /// `Progress`, until one is `done`. With `keep`, the image is then safe from eviction.
+    Pull { keep: bool },
     /// A `Trace` of what the pack holds.
     PackContents,
     /// A `Trace` of what this connection's mount read, or with `all`, every mount of the image.
@@ -73,6 +76,14 @@ pub struct Mount {
     pub device: String,
     /// Whether it is a container's own, in a mount namespace that ends with the connection.
     pub private: bool,
+}
+
+/// What the cache holds.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub entries: Vec<Entry>,
+    /// Manifests, configs, tags, traces, logs and temporary files.
+    pub other_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -60,7 +60,7 @@ impl Snapshotter {
         drop(store);
         self.sweep_soon();
         if let Some(image) = record.image() {
-            self.pins.lock().insert(record.id, self.daemon.engine.cache.pin(&image.bootstrap));
+            self.pins.lock().insert(record.id, image.pin(&self.daemon.engine.cache));
         }
         // containerd forgets a snapshot whose Prepare failed.
         self.describe_mounts(&record)

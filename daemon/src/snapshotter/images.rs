@@ -136,6 +136,7 @@ impl Snapshotter {
             reference: reference.clone(),
             bootstrap: image.bootstrap_path.clone(),
             files: image.cache_files(),
+            metadata: image.metadata_files(),
             root_owner: (root.uid, root.gid),
             had_secret: false,
         })

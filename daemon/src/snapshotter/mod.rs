@@ -48,8 +48,8 @@ pub(crate) struct Snapshotter {
     store: Mutex<Store>,
     sites: Sites,
     vault: Vault,
-    /// A pulled image's bootstrap is never evicted.
-    pins: Mutex<HashMap<u64, Pin>>,
+    /// A pulled image's metadata is never evicted.
+    pins: Mutex<HashMap<u64, Vec<Pin>>>,
     /// Takes the cache files of images that were removed, or none just to ask for a sweep.
     sweeper: mpsc::Sender<Vec<PathBuf>>,
     _keeps_daemon: tokio::sync::watch::Receiver<()>,
@@ -69,9 +69,7 @@ pub(crate) fn start(
     let Some(socket) = &config.snapshotter.socket else { return Ok(None) };
     let root = create_root(&settings.root.clone().unwrap_or(cache.join("snapshotter")))?;
     let store = Store::open(&root.join("snapshots.redb"))?;
-    let pin = |record: &store::Record| {
-        Some((record.id, daemon.engine.cache.pin(&record.image()?.bootstrap)))
-    };
+    let pin = |record: &store::Record| Some((record.id, record.image()?.pin(&daemon.engine.cache)));
     let listener = grpc::listen(keeper, socket)?;
     let vault = Vault::open(socket, settings.image_service.is_some())?;
     let (sweeper, requests) = mpsc::channel();

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
+use lazuli_engine::cache::{Cache, Pin};
 use lazuli_registry::Reference;
 use redb::{Database, ReadableTable, TableDefinition};
 use serde::{Deserialize, Serialize};
@@ -54,8 +55,18 @@ pub struct LazyImage {
     pub bootstrap: PathBuf,
     /// In the cache, with the bootstrap.
     pub files: Vec<PathBuf>,
+    /// Those of them that it needs to open without its registry.
+    #[serde(default)]
+    pub metadata: Vec<PathBuf>,
     pub root_owner: (u32, u32),
     pub had_secret: bool,
+}
+
+impl LazyImage {
+    /// Keeps the image's metadata from being evicted.
+    pub fn pin(&self, cache: &Cache) -> Vec<Pin> {
+        self.metadata.iter().chain([&self.bootstrap]).map(|file| cache.pin(file)).collect()
+    }
 }
 
 impl Record {

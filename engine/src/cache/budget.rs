@@ -1,76 +1,39 @@
-//! The cache's size limit. Writers count their bytes, wake the evictor before the limit, and wait for it there.
+//! Keeps the cache within its limit, and out of the disk's reserve.
+//!
+//! Writers count their bytes here. Near the limit they wake the evictor, a thread that calls
+//! [`Cache::trim`], and nearer still they wait for its pass. What is in use may exceed the limit,
+//! because a reader matters more. The reserve is firm: past it, chunks are not cached.
 
-use std::fs::{File, FileTimes};
-use std::path::Path;
-use std::str::FromStr;
-use std::time::{Duration, Instant, SystemTime};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
+use super::disk::Disk;
+use super::inventory::{Class, touch};
 use super::kernel::Device;
-use super::{Cache, Error};
+use super::{Cache, Entry, Error, Limit};
 
-/// In percent of the limit. The rest is for writes that are under way.
+/// These are in percent of the limit. The rest is for writes that are under way.
 const EVICT_TO: u64 = 80;
 const WAKE_AT: u64 = 90;
 const WAIT_AT: u64 = 95;
-/// If what is in use exceeds the limit, a pass is due after this share of it, or this many bytes.
-const SHARE_BETWEEN_PASSES: u64 = 40;
+/// Manifests, configs, tags and traces are small and hard to do without, so they are evicted
+/// last unless they take more than this many percent.
+const DOCUMENTS_SHARE: u64 = 5;
+/// If what is in use exceeds the limit, a pass is due after this part of it, or this many bytes.
+const PART_BETWEEN_PASSES: u64 = 40;
 const MIN_BETWEEN_PASSES: u64 = 256 << 10;
-/// A reader matters more than the limit.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A writer goes on without the evictor after this long.
+const MAX_WAIT_FOR_PASS: Duration = Duration::from_secs(5);
 /// A disk that is still full this soon after a pass has nothing left to evict.
-const FULL_PAUSE: Duration = Duration::from_secs(1);
+const PAUSE_WHEN_FULL: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum Limit {
-    Bytes(u64),
-    /// Of the cache's file system.
-    Percent(u8),
-}
-
-impl Default for Limit {
-    fn default() -> Self {
-        Self::Percent(30)
-    }
-}
-
-impl FromStr for Limit {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let limit = match text.trim().strip_suffix('%') {
-            Some(share) => {
-                share.trim().parse().ok().filter(|n| (1..=100).contains(n)).map(Self::Percent)
-            }
-            None => parse_size::parse_size(text.trim())
-                .ok()
-                .filter(|&n| n >= 1_000_000)
-                .map(Self::Bytes),
-        };
-        limit.ok_or("write a size of 1MB or more, such as 50GB or 20GiB, or a share such as 30%")
-    }
-}
-
-impl TryFrom<String> for Limit {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse()
-    }
-}
-
-impl From<Limit> for String {
-    fn from(limit: Limit) -> Self {
-        match limit {
-            Limit::Bytes(bytes) => bytes.to_string(),
-            Limit::Percent(share) => format!("{share}%"),
-        }
-    }
-}
-
+/// The cache's size against its limit.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Spending {
     pub limit: u64,
@@ -79,11 +42,15 @@ pub struct Spending {
     pub evicted_bytes: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Budget {
+    folder: PathBuf,
     /// Missing while there is no evictor.
     state: Mutex<Option<State>>,
-    changed: Condvar,
+    pass_is_due: Condvar,
+    passes: watch::Sender<u64>,
+    /// The bytes in files without a name, which a scan of the folder does not find.
+    unnamed_bytes: AtomicU64,
 }
 
 #[derive(Debug, Default)]
@@ -92,8 +59,9 @@ struct State {
     wake_at: u64,
     wait_at: u64,
     is_due: bool,
+    /// Whether a pin was dropped since the last pass began.
+    was_unpinned: bool,
     found_full: Option<Instant>,
-    passes: u64,
 }
 
 fn percent(of: u64, share: u64) -> u64 {
@@ -101,38 +69,51 @@ fn percent(of: u64, share: u64) -> u64 {
 }
 
 impl Budget {
-    /// Comes before each write.
+    pub(super) fn new(folder: &Path) -> Self {
+        Self {
+            folder: folder.into(),
+            state: Mutex::default(),
+            pass_is_due: Condvar::new(),
+            passes: watch::Sender::new(0),
+            unnamed_bytes: AtomicU64::new(0),
+        }
+    }
+
+    /// Asks for room for `bytes` more of an image that has `held` bytes cached, and counts them.
+    pub(crate) async fn reserve(&self, bytes: u64, held: u64) -> bool {
+        let fits =
+            self.has_room(bytes, held) || (self.make_room().await && self.has_room(bytes, held));
+        if fits {
+            self.spend_in_turn(bytes).await;
+        }
+        fits
+    }
+
+    /// An image that alone exceeds the limit stops a second reserve early, which leaves the
+    /// other images some room.
+    fn has_room(&self, bytes: u64, held: u64) -> bool {
+        let disk = Disk::of(&self.folder);
+        let for_others = if held > self.limit() { disk.reserve() } else { 0 };
+        disk.room() > bytes + for_others
+    }
+
+    /// Counts bytes that are about to be written, after the evictor's pass if they are near the limit.
+    pub(crate) async fn spend_in_turn(&self, bytes: u64) {
+        let is_near = |state: &State| state.spending.bytes + bytes > state.wait_at;
+        if self.state.lock().as_ref().is_some_and(is_near) {
+            self.wait_for_pass().await;
+        }
+        self.spend(bytes);
+    }
+
+    /// Counts bytes without waiting.
     pub(super) fn spend(&self, bytes: u64) {
-        let mut guard = self.state.lock();
-        let Some(state) = &mut *guard else { return };
-        let (total, passes) = (state.spending.bytes + bytes, state.passes);
-        if total > state.wake_at && !std::mem::replace(&mut state.is_due, true) {
-            self.changed.notify_all();
+        if let Some(state) = &mut *self.state.lock() {
+            state.spending.bytes += bytes;
+            if state.spending.bytes > state.wake_at {
+                self.wake_evictor(state);
+            }
         }
-        if total > state.wait_at {
-            self.wait_for_pass(&mut guard, passes);
-        }
-        guard.iter_mut().for_each(|state| state.spending.bytes += bytes);
-    }
-
-    /// Follows a write that found the disk full. Returns whether another try is worth it.
-    pub(crate) fn make_room(&self) -> bool {
-        let mut guard = self.state.lock();
-        let Some(state) = &mut *guard else { return false };
-        if !state.is_due && state.found_full.is_some_and(|time| time.elapsed() < FULL_PAUSE) {
-            return false;
-        }
-        let passes = state.passes;
-        (state.is_due, state.found_full) = (true, Some(Instant::now()));
-        self.changed.notify_all();
-        self.wait_for_pass(&mut guard, passes);
-        true
-    }
-
-    fn wait_for_pass(&self, guard: &mut MutexGuard<'_, Option<State>>, passes: u64) {
-        let is_same =
-            |state: &mut Option<State>| state.as_ref().is_some_and(|s| s.passes == passes);
-        self.changed.wait_while_for(guard, is_same, PATIENCE);
     }
 
     pub(super) fn refund(&self, bytes: u64) {
@@ -141,99 +122,172 @@ impl Budget {
         }
     }
 
-    /// Background work stops where eviction would begin.
-    pub(super) fn room(&self) -> u64 {
-        let room = |Spending { limit, bytes, .. }| percent(limit, WAKE_AT).saturating_sub(bytes);
-        self.state.lock().as_ref().map_or(u64::MAX, |state| room(state.spending))
+    /// Counts more bytes of an unnamed file that has `held` already, if there is room for them.
+    pub(super) fn reserve_unnamed(&self, bytes: u64, held: u64) -> bool {
+        let fits = self.has_room(bytes, held);
+        if fits {
+            self.unnamed_bytes.fetch_add(bytes, Relaxed);
+            self.spend(bytes);
+        }
+        fits
+    }
+
+    pub(super) fn refund_unnamed(&self, bytes: u64) {
+        self.unnamed_bytes.fetch_sub(bytes, Relaxed);
+        self.refund(bytes);
+    }
+
+    pub(super) fn unnamed_bytes(&self) -> u64 {
+        self.unnamed_bytes.load(Relaxed)
+    }
+
+    /// Follows a write that found the disk full. Returns whether another try is worth it.
+    pub(crate) async fn make_room(&self) -> bool {
+        {
+            let mut guard = self.state.lock();
+            let Some(state) = &mut *guard else { return false };
+            let was_full = state.found_full.is_some_and(|time| time.elapsed() < PAUSE_WHEN_FULL);
+            if was_full && !state.is_due {
+                return false;
+            }
+            state.found_full = Some(Instant::now());
+        }
+        self.wait_for_pass().await;
+        true
+    }
+
+    async fn wait_for_pass(&self) {
+        let mut passes = self.passes.subscribe();
+        match &mut *self.state.lock() {
+            Some(state) => self.wake_evictor(state),
+            None => return,
+        }
+        _ = tokio::time::timeout(MAX_WAIT_FOR_PASS, passes.changed()).await;
+    }
+
+    fn wake_evictor(&self, state: &mut State) {
+        state.is_due = true;
+        self.pass_is_due.notify_all();
+    }
+
+    pub(super) fn evict_if_past_limit(&self) {
+        if let Some(state) = &mut *self.state.lock()
+            && state.spending.bytes > state.spending.limit
+        {
+            state.was_unpinned = true;
+            self.wake_evictor(state);
+        }
+    }
+
+    /// How many more bytes background work may store. It stops where eviction would begin.
+    pub(crate) fn room(&self) -> u64 {
+        let below_limit = percent(self.limit(), WAKE_AT).saturating_sub(self.spending().bytes);
+        below_limit.min(Disk::of(&self.folder).room())
+    }
+
+    /// The limit in bytes. A cache without an evictor has none.
+    pub(crate) fn limit(&self) -> u64 {
+        self.state.lock().as_ref().map_or(u64::MAX, |state| state.spending.limit)
     }
 
     pub fn spending(&self) -> Spending {
         self.state.lock().as_ref().map(|state| state.spending).unwrap_or_default()
     }
 
+    /// Returns once the cache has been measured, so that [`Self::spending`] is true.
+    pub async fn measured(&self) {
+        let mut passes = self.passes.subscribe();
+        _ = tokio::time::timeout(MAX_WAIT_FOR_PASS, passes.wait_for(|&count| count > 0)).await;
+    }
+
     /// Returns `true` when the next [`Cache::trim`] is due, and `false` after [`Self::end`].
     pub fn wait(&self) -> bool {
         let is_idle = |state: &mut Option<State>| state.as_ref().is_some_and(|state| !state.is_due);
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, is_idle);
+        self.pass_is_due.wait_while(&mut state, is_idle);
         state.is_some()
     }
 
     /// Dismisses the evictor.
     pub fn end(&self) {
         *self.state.lock() = None;
-        self.changed.notify_all();
+        self.pass_is_due.notify_all();
     }
 }
 
 impl Cache {
     /// From this call on, some thread must call [`Self::trim`] whenever [`Budget::wait`] returns.
     pub fn set_limit(&self, limit: Limit) {
-        let disk = rustix::fs::statvfs(&self.root).map_or(u64::MAX, |d| d.f_blocks * d.f_frsize);
         let limit = match limit {
             Limit::Bytes(bytes) => bytes,
-            Limit::Percent(share) => percent(disk, share.into()),
+            Limit::Percent(share) => percent(Disk::of(&self.root).size, share.into()),
         };
         let spending = Spending { limit, ..Spending::default() };
         *self.budget.state.lock() = Some(State { spending, is_due: true, ..State::default() });
     }
 
-    /// Measures the cache, and evicts if it is near its limit or the end of the disk.
+    /// Measures the cache, and evicts if it is near its limit or the disk's reserve.
     pub fn trim(&self, device: Option<&Device>) -> Result<(), Error> {
-        let before = self.budget.spending();
-        let entries = self.entries(device).unwrap_or_default();
-        entries.iter().filter(|entry| entry.in_use).for_each(|entry| touch(&entry.name));
-        let measured: u64 = entries.iter().map(|entry| entry.bytes).sum();
-        let is_first = self.budget.state.lock().as_mut().is_some_and(|state| {
-            state.spending.bytes = measured + state.spending.bytes.saturating_sub(before.bytes);
-            state.passes == 0 && state.found_full.is_none()
-        });
-        let limit = before.limit.min(measured.saturating_add(self.disk_room()));
-        // A daemon that has written nothing yet makes no room for other programs.
-        let binding = if is_first { before.limit } else { limit };
-        let target = if is_first { WAKE_AT } else { EVICT_TO };
-        let mut excess = measured.saturating_sub(percent(binding, target));
-        let removed = self.evict_where(device, |entry| {
-            let is_needed = excess > 0;
-            excess = excess.saturating_sub(entry.bytes);
-            is_needed
-        });
+        let budget = &self.budget;
+        self.close_lingering_images();
+        let (before, has_found_full) = match &mut *budget.state.lock() {
+            Some(state) => {
+                state.was_unpinned = false;
+                (state.spending, state.found_full.is_some())
+            }
+            None => return Ok(()),
+        };
+        let entries = self.all_entries(device).unwrap_or_default();
+        for entry in entries.iter().filter(|entry| entry.in_use) {
+            touch(&entry.name);
+        }
+        let measured = total_bytes(&entries) + self.fixed_bytes();
+        if let Some(State { spending, .. }) = &mut *budget.state.lock() {
+            spending.bytes = measured + spending.bytes.saturating_sub(before.bytes);
+        }
 
-        if let Some(state) = &mut *self.budget.state.lock() {
-            state.spending.evicted_bytes += removed.iter().flatten().map(|e| e.bytes).sum::<u64>();
-            let step = (limit / SHARE_BETWEEN_PASSES).max(MIN_BETWEEN_PASSES);
+        let limit = before.limit.min(measured.saturating_add(Disk::of(&self.root).room()));
+        // A daemon that has written nothing yet makes no room for other programs.
+        let is_first = *budget.passes.borrow() == 0 && !has_found_full;
+        let target =
+            if is_first { percent(before.limit, WAKE_AT) } else { percent(limit, EVICT_TO) };
+        let excess = measured.saturating_sub(target);
+        let victims = choose_victims(entries, excess, percent(before.limit, DOCUMENTS_SHARE));
+        let removed = self.remove_entries(victims, device);
+
+        if let Some(state) = &mut *budget.state.lock() {
+            state.spending.evicted_bytes += removed.as_deref().map_or(0, total_bytes);
+            let step = (limit / PART_BETWEEN_PASSES).max(MIN_BETWEEN_PASSES);
             state.wake_at = percent(limit, WAKE_AT).max(state.spending.bytes + step);
             state.wait_at = percent(limit, WAIT_AT).max(state.wake_at);
-            (state.is_due, state.passes) = (false, state.passes + 1);
+            state.is_due = state.was_unpinned;
         }
-        self.budget.changed.notify_all();
+        budget.passes.send_modify(|count| *count += 1);
         removed.map(drop)
     }
 }
 
-/// Marks a file as used now, which reading does not do on most file systems.
-pub(super) fn touch(path: &Path) {
-    let now = FileTimes::new().set_accessed(SystemTime::now());
-    _ = File::open(path).and_then(|file| file.set_times(now));
+fn total_bytes(entries: &[Entry]) -> u64 {
+    entries.iter().map(|entry| entry.bytes).sum()
 }
 
-#[cfg(test)]
-mod tests {
-    use super::Limit;
-
-    #[test]
-    fn limits_parse_as_people_write_them() {
-        for (text, limit) in [
-            ("50GB", Limit::Bytes(50_000_000_000)),
-            (" 1.5 GiB", Limit::Bytes(3 << 29)),
-            ("20Gi", Limit::Bytes(20 << 30)),
-            ("30 %", Limit::Percent(30)),
-        ] {
-            assert_eq!(text.parse(), Ok(limit));
-            assert_eq!(String::from(limit).parse(), Ok(limit));
+/// Picks unused entries of `excess` bytes from a list that has the least recently used first.
+fn choose_victims(entries: Vec<Entry>, mut excess: u64, spared_bytes: u64) -> Vec<Entry> {
+    let mut unused = Vec::from_iter(entries.into_iter().filter(|entry| !entry.in_use));
+    let is_document = |entry: &&Entry| entry.class == Class::Document;
+    let mut document_bytes: u64 = unused.iter().filter(is_document).map(|entry| entry.bytes).sum();
+    let is_spared = |entry: &mut Entry| {
+        let is_within_share = document_bytes <= spared_bytes;
+        if entry.class == Class::Document {
+            document_bytes -= entry.bytes;
         }
-        for text in ["", "50", "0%", "101%", "-1GB", "lots"] {
-            assert!(text.parse::<Limit>().is_err(), "{text}");
-        }
-    }
+        entry.class == Class::Document && is_within_share
+    };
+    let spared = Vec::from_iter(unused.extract_if(.., is_spared));
+    let is_needed = |entry: &Entry| {
+        let is_needed = excess > 0;
+        excess = excess.saturating_sub(entry.bytes);
+        is_needed
+    };
+    unused.into_iter().chain(spared).take_while(is_needed).collect()
 }

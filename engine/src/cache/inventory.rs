@@ -1,176 +1,252 @@
-//! What the two stores hold, and the removal of what no mount uses.
+//! What the cache holds, and the removal of what nothing uses.
 //!
 //! Files are unlinked whole. A hole in one that the kernel reads directly would read as zeros.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
+use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use lazuli_rafs::layout::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
 
-use super::kernel::Device;
-use super::store::read_record;
+use super::kernel::{Device, read_record};
 use super::{BLOBS, Backing, Cache, Error, Shelf, at, children, sparse};
 
 /// The unit of `st_blocks`.
 pub const SECTOR_SIZE: u64 = 512;
 
+/// One file of the cache, with the records that belong to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Entry {
     pub store: Backing,
     /// A blob's digest. Missing for a bootstrap.
     pub blob: Option<String>,
-    /// On disk.
+    /// What it takes on the disk.
     pub bytes: u64,
     pub in_use: bool,
-    /// Those that are mounted or that containerd has pulled.
+    /// The images that are mounted or pulled, and use it.
     pub images: Vec<String>,
     /// The path by which images know it.
     #[serde(skip)]
     pub name: PathBuf,
+    #[serde(skip)]
+    pub(super) class: Class,
     #[serde(skip)]
     path: PathBuf,
     #[serde(skip)]
     last_used: (i64, i64),
 }
 
-/// Keeps one of the cache's files from being removed.
-pub type Pin = Arc<()>;
-pub(super) type Pins = HashMap<PathBuf, Weak<()>>;
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Class {
+    /// A blob, a pack or a bootstrap.
+    #[default]
+    Content,
+    /// A manifest, a config, a tag or a trace. Only the evictor deals with them one by one.
+    Document,
+}
+
+/// The bytes that a file takes on its disk, or 0 if it is gone.
+pub fn disk_usage(path: &Path) -> u64 {
+    path.metadata().map_or(0, |file| file.blocks() * SECTOR_SIZE)
+}
+
+/// Marks a file as used now, which reading does not do on most file systems.
+pub(super) fn touch(path: &Path) {
+    let now = FileTimes::new().set_accessed(SystemTime::now());
+    _ = File::open(path).and_then(|file| file.set_times(now));
+}
 
 impl Entry {
-    /// `name` is the path of a blob's store.
-    fn new(store: Backing, name: Option<&Path>, path: PathBuf, in_use: bool) -> Self {
-        let blob = name.and_then(|name| name.file_name()?.to_str()?.split('-').next());
-        let (bytes, last_used) = (
-            path.metadata().map_or(0, |file| file.blocks() * SECTOR_SIZE),
-            name.unwrap_or(&path).metadata().map_or((0, 0), |file| {
-                (file.atime(), file.atime_nsec()).max((file.mtime(), file.mtime_nsec()))
-            }),
-        );
-        let (blob, name) = (blob.map(|id| format!("sha256:{id}")), name.unwrap_or(&path).into());
-        Self { store, blob, bytes, in_use, images: Vec::new(), name, path, last_used }
+    fn new(store: Backing, name: &Path, in_use: bool) -> Self {
+        let last_used = name.metadata().map_or((0, 0), |file| {
+            (file.atime(), file.atime_nsec()).max((file.mtime(), file.mtime_nsec()))
+        });
+        Self {
+            store,
+            blob: None,
+            bytes: disk_usage(name),
+            in_use,
+            images: Vec::new(),
+            name: name.into(),
+            class: Class::Content,
+            path: name.into(),
+            last_used,
+        }
+    }
+
+    /// A store's name begins with its blob's id.
+    fn of_blob(store: Backing, name: &Path, in_use: bool) -> Self {
+        let id = name.file_name().and_then(|name| name.to_str()?.split('-').next());
+        Self { blob: id.map(|id| format!("sha256:{id}")), ..Self::new(store, name, in_use) }
     }
 }
 
 impl Cache {
-    pub fn pin(&self, path: &Path) -> Pin {
-        let mut pins = self.pins.lock();
-        pins.retain(|_, pin| pin.strong_count() > 0);
-        let pin = pins.get(path).and_then(Weak::upgrade).unwrap_or_default();
-        pins.insert(path.into(), Arc::downgrade(&pin));
-        pin
-    }
-
-    /// Least recently used first. `device` must be given while it is bound.
+    /// The blobs, packs and bootstraps, least recently used first. `device` must be given while it is bound.
     pub fn entries(&self, device: Option<&Device>) -> Result<Vec<Entry>, Error> {
-        crate::sys::with_own_working_directory(|| self.scan(device)).map_err(at(&self.root))
+        self.close_lingering_images();
+        let mut entries = self.all_entries(device)?;
+        entries.retain(|entry| entry.class == Class::Content);
+        Ok(entries)
     }
 
-    /// Removes what no mount uses, least recently used first and until `is_enough`, and returns it.
+    /// The bytes that [`Self::entries`] does not list.
+    pub fn unlisted_bytes(&self) -> u64 {
+        self.documents().map(|entry| entry.bytes).sum::<u64>() + self.fixed_bytes()
+    }
+
+    /// Removes the entries that nothing uses, least recently used first and until `is_enough`.
     pub fn evict(
         &self,
         device: Option<&Device>,
         is_enough: impl Fn() -> bool + Sync,
     ) -> Result<Vec<Entry>, Error> {
-        self.evict_where(device, |_| !is_enough())
+        self.evict_where(device, |entry| entry.class == Class::Content && !is_enough())
     }
 
-    /// The same for those that `choose` picks.
+    /// Removes the unused files that `choose` picks, and returns the blobs and bootstraps among them.
     pub fn evict_where(
         &self,
         device: Option<&Device>,
         choose: impl FnMut(&Entry) -> bool + Send,
     ) -> Result<Vec<Entry>, Error> {
-        let evict = || {
-            let unused = self.scan(device).into_iter().filter(|entry| !entry.in_use);
+        self.close_lingering_images();
+        let unused = self.all_entries(device)?.into_iter().filter(|entry| !entry.in_use);
+        let mut removed = self.remove_entries(unused.filter(choose), device)?;
+        removed.retain(|entry| entry.class == Class::Content);
+        Ok(removed)
+    }
+
+    pub(super) fn all_entries(&self, device: Option<&Device>) -> Result<Vec<Entry>, Error> {
+        crate::sys::with_own_working_directory(|| self.scan(device)).map_err(at(&self.root))
+    }
+
+    /// What cannot be evicted: the logs, the lists of mounts and pulled images, and unnamed files.
+    pub(super) fn fixed_bytes(&self) -> u64 {
+        let lists = [Shelf::Mounts, Shelf::Pulled].map(|shelf| self.root.join(shelf.folder()));
+        let logs = children(&self.root).filter(|path| is_auxiliary(path));
+        let files = logs.chain(lists.iter().flat_map(|folder| children(folder)));
+        files.map(|path| disk_usage(&path)).sum::<u64>() + self.budget.unnamed_bytes()
+    }
+
+    fn scan(&self, device: Option<&Device>) -> Vec<Entry> {
+        super::holds::release(&self.root);
+        let mut entries = Vec::from_iter(self.files_of(Shelf::Bootstraps).chain(self.documents()));
+        for path in children(&self.root.join(BLOBS)).filter(|path| !is_auxiliary(path)) {
+            let mut entry = Entry::of_blob(Backing::Own, &path, self.pins.is_in_use(&path));
+            entry.bytes +=
+                sparse::records_of(&path).iter().map(|path| disk_usage(path)).sum::<u64>();
+            entries.push(entry);
+        }
+        entries.extend(self.kernel_entries(device));
+        entries.sort_by_key(|entry| (entry.in_use, entry.last_used));
+        entries
+    }
+
+    fn files_of(&self, shelf: Shelf) -> impl Iterator<Item = Entry> {
+        let files = children(&self.root.join(shelf.folder())).filter(|path| !is_auxiliary(path));
+        files.map(|path| Entry::new(Backing::Own, &path, self.pins.is_in_use(&path)))
+    }
+
+    fn documents(&self) -> impl Iterator<Item = Entry> {
+        let shelves = [Shelf::Documents, Shelf::Tags, Shelf::Traces];
+        let files = shelves.into_iter().flat_map(|shelf| self.files_of(shelf));
+        files.map(|entry| Entry { class: Class::Document, ..entry })
+    }
+
+    fn kernel_entries(&self, device: Option<&Device>) -> Vec<Entry> {
+        let mut records: HashMap<String, PathBuf> = self.kernel_records().collect();
+        let mut entries = Vec::new();
+        for (key, path) in self.kernel.files() {
+            let is_mounted = device.is_some_and(|device| device.is_in_use(&path));
+            entries.push(match records.remove(&key) {
+                Some(record) => {
+                    let in_use = is_mounted || self.pins.is_in_use(&record);
+                    let entry = Entry::of_blob(Backing::Kernel, &record, in_use);
+                    Entry { bytes: entry.bytes + disk_usage(&path), path, ..entry }
+                }
+                None => Entry::new(Backing::Kernel, &path, is_mounted),
+            });
+        }
+        // The kernel's file has no name until its first mount ends.
+        let stores = self.stores.lock();
+        for record in records.values().filter(|record| self.pins.is_in_use(record)) {
+            let pages = stores.get(record).map_or(0, |store| store.medium.ready().count());
+            let entry = Entry::of_blob(Backing::Kernel, record, true);
+            entries.push(Entry { bytes: pages * BLOCK_SIZE, ..entry });
+        }
+        entries
+    }
+
+    /// The keys of the kernel's blobs, each with its record.
+    fn kernel_records(&self) -> impl Iterator<Item = (String, PathBuf)> {
+        children(&self.kernel.claims()).filter_map(|path| Some((read_record(&path)?.0, path)))
+    }
+
+    /// Returns those that were removed. One that has come into use since the scan stays.
+    pub(super) fn remove_entries(
+        &self,
+        entries: impl IntoIterator<Item = Entry> + Send,
+        device: Option<&Device>,
+    ) -> Result<Vec<Entry>, Error> {
+        let remove = || {
             let mut removed = Vec::new();
-            for entry in unused.filter(choose) {
+            for entry in entries {
                 match self.remove_entry(&entry, device) {
                     Ok(()) => {
                         self.budget.refund(entry.bytes);
                         removed.push(entry);
                     }
-                    // A mount began meanwhile.
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     Err(error) => return Err(Error::Io(entry.path, error)),
                 }
             }
-            let keys: HashSet<String> = self.kernel.files().map(|(key, _)| key).collect();
-            for (_, record) in self.records().filter(|(key, _)| !keys.contains(key)) {
-                _ = self.if_unused(&record, || fs::remove_file(&record));
-            }
+            self.remove_orphaned_records();
             Ok(removed)
         };
-        crate::sys::with_own_working_directory(evict).map_err(at(&self.root))?
-    }
-
-    fn scan(&self, device: Option<&Device>) -> Vec<Entry> {
-        super::holds::release(&self.root);
-        self.lingering.lock().clear();
-        let is_used = |path: &Path| self.if_unused(path, || Ok(())).is_err();
-        let own = |name: Option<&Path>, path: &Path| {
-            Entry::new(Backing::Own, name, path.into(), is_used(path))
-        };
-        let blobs = children(&self.root.join(BLOBS)).filter(|path| !is_auxiliary(path));
-        let mut entries: Vec<_> = blobs.map(|path| own(Some(&path), &path)).collect();
-        let bootstraps = children(&self.root.join(Shelf::Bootstraps.folder()));
-        entries.extend(bootstraps.filter(|path| !is_auxiliary(path)).map(|path| own(None, &path)));
-
-        let (records, mut named): (HashMap<_, _>, _) = (self.records().collect(), HashSet::new());
-        for (key, path) in self.kernel.files() {
-            let record = records.get(&key).map(PathBuf::as_path);
-            let in_use =
-                record.is_some_and(is_used) || device.is_some_and(|device| device.is_in_use(&path));
-            entries.push(Entry::new(Backing::Kernel, record, path, in_use));
-            named.insert(key);
-        }
-        for store in self.stores.lock().values().filter(|store| Arc::strong_count(store) > 1) {
-            if store.kernel_file().is_some_and(|file| !named.contains(&file.key)) {
-                let entry = Entry::new(Backing::Kernel, Some(store.path()), PathBuf::new(), true);
-                entries.push(Entry { bytes: store.ready().count() * BLOCK_SIZE, ..entry });
-            }
-        }
-        entries.sort_by_key(|entry| (entry.in_use, entry.last_used));
-        entries
-    }
-
-    /// The keys of the kernel's blobs, each with its record.
-    fn records(&self) -> impl Iterator<Item = (String, PathBuf)> {
-        children(&self.kernel.claims()).filter_map(|path| Some((read_record(&path)?.0, path)))
+        crate::sys::with_own_working_directory(remove).map_err(at(&self.root))?
     }
 
     fn remove_entry(&self, entry: &Entry, device: Option<&Device>) -> io::Result<()> {
         match (entry.store, device) {
-            (Backing::Own, _) => self.if_unused(&entry.path, || sparse::remove(&entry.path)),
+            (Backing::Own, _) => self.remove_unless_in_use(&entry.path, sparse::remove),
             (Backing::Kernel, Some(device)) => device.cull(&entry.path),
             (Backing::Kernel, None) => fs::remove_file(&entry.path),
         }
     }
 
-    /// Keeps `path` from being opened during `action`, which may remove it.
-    fn if_unused(&self, path: &Path, action: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    fn remove_orphaned_records(&self) {
+        let keys: HashSet<String> = self.kernel.files().map(|(key, _)| key).collect();
+        for (_, record) in self.kernel_records().filter(|(key, _)| !keys.contains(key)) {
+            _ = self.remove_unless_in_use(&record, |path| fs::remove_file(path));
+        }
+    }
+
+    fn remove_unless_in_use(
+        &self,
+        path: &Path,
+        remove: fn(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
+        // A flush would write the state of a file that is gone.
         let _flushing = self.flushing.lock();
-        let (mut stores, pins) = (self.stores.lock(), self.pins.lock());
-        if stores.get(path).is_some_and(|store| Arc::strong_count(store) > 1)
-            || pins.get(path).is_some_and(|pin| pin.strong_count() > 0)
-            || path.metadata().is_ok_and(|held| held.nlink() > 1)
-        {
-            return Err(io::ErrorKind::ResourceBusy.into());
-        }
-        action()?;
-        if !path.exists() {
-            stores.remove(path);
-        }
+        let mut stores = self.stores.lock();
+        // Unlinking a large file that is still open is quick, so the locks are free again before
+        // its blocks are.
+        let open = File::open(path);
+        self.pins.unless_in_use(path, || remove(path))?;
+        let closed = stores.remove(path);
+        drop(stores);
+        drop((open, closed));
         Ok(())
     }
 }
 
-/// A state file, or one that is being written.
+/// Whether this is a record of another file, a log, or a file that is being written.
 fn is_auxiliary(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b'.'))
 }

@@ -2,14 +2,19 @@
 
 mod budget;
 mod claims;
-mod flights;
+mod disk;
 pub mod holds;
 mod inventory;
+mod journal;
 pub mod kernel;
+mod limit;
 mod pages;
+mod pins;
+mod pulled;
 pub mod sealed;
 mod sparse;
 mod store;
+mod unnamed;
 mod verify;
 
 use std::collections::{HashMap, HashSet};
@@ -18,19 +23,22 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
+use indicatif::DecimalBytes;
 use lazuli_rafs::ChunkTable;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-pub use self::budget::{Limit, Spending};
-use self::claims::Claims;
-pub use self::flights::{Flights, Priority};
-pub use self::inventory::SECTOR_SIZE;
-pub use self::inventory::{Entry, Pin};
+pub use self::budget::{Budget, Spending};
+pub use self::inventory::{Entry, SECTOR_SIZE, disk_usage};
+pub use self::limit::Limit;
 pub use self::pages::PageSet;
-pub use self::store::{Backing, Store};
+pub use self::pins::Pin;
+pub use self::pulled::PulledImage;
+use self::store::SharedStore;
+pub use self::store::{Backing, DataFile, Medium, Store};
+pub use self::unnamed::Allowance;
 pub use self::verify::{Damage, Verdict};
 
 const VERSION: u32 = 1;
@@ -45,6 +53,14 @@ pub enum Error {
     NotOwner(PathBuf),
     #[error("the cache {} has format {found:?} and this Lazuli reads format {ours}; upgrade, or use another --cache", .path.display(), ours = VERSION)]
     Version { path: PathBuf, found: String },
+    #[error(
+        "the image cannot stay in the cache: it takes {}, other pulled images take {}, and the limit \
+         is {}; raise the limit, or make room with `lazuli cache rm`",
+        DecimalBytes(*.bytes), DecimalBytes(*.others), DecimalBytes(*.limit)
+    )]
+    PastLimit { bytes: u64, others: u64, limit: u64 },
+    #[error("{0} was not pulled; `lazuli status` lists the images that were")]
+    NotPulled(String),
 }
 
 impl Error {
@@ -75,11 +91,12 @@ pub enum Shelf {
     Tags,
     Traces,
     Mounts,
+    Pulled,
 }
 
 impl Shelf {
-    const ALL: [Self; 5] =
-        [Self::Documents, Self::Bootstraps, Self::Tags, Self::Traces, Self::Mounts];
+    const ALL: [Self; 6] =
+        [Self::Documents, Self::Bootstraps, Self::Tags, Self::Traces, Self::Mounts, Self::Pulled];
 
     fn folder(self) -> &'static str {
         match self {
@@ -88,6 +105,7 @@ impl Shelf {
             Self::Tags => "tags",
             Self::Traces => "traces",
             Self::Mounts => "mounts",
+            Self::Pulled => "pulled",
         }
     }
 }
@@ -98,10 +116,11 @@ type Lingering = (Instant, Arc<dyn std::any::Any + Send + Sync>);
 pub struct Cache {
     root: PathBuf,
     pub kernel: kernel::Folder,
-    pub budget: Arc<budget::Budget>,
+    pub budget: Arc<Budget>,
     recent: Arc<kernel::Recent>,
-    stores: Mutex<HashMap<PathBuf, Arc<Store>>>,
-    pins: Mutex<inventory::Pins>,
+    stores: Mutex<HashMap<PathBuf, Arc<SharedStore>>>,
+    pins: Arc<pins::Pins>,
+    pulled: Mutex<Vec<pulled::Kept>>,
     /// Images that nobody uses but that stay open, newest last. They give way to any eviction.
     pub(crate) lingering: Mutex<Vec<Lingering>>,
     unsynced: Mutex<Vec<PathBuf>>,
@@ -157,19 +176,31 @@ impl Cache {
             create_private_folder(&root.join(folder))?;
             sealed::remove_unfinished(&root.join(folder));
         }
-        let (budget, recent, stores, pins, lingering, unsynced, flushing) = Default::default();
-        let kernel = kernel::Folder(root.join(KERNEL));
-        Ok(Self {
+        let budget = Arc::new(Budget::new(root));
+        let cache = Self {
             root: root.into(),
-            kernel,
+            kernel: kernel::Folder(root.join(KERNEL)),
+            pins: pins::Pins::new(budget.clone()),
             budget,
-            recent,
-            stores,
-            pins,
-            lingering,
-            unsynced,
-            flushing,
-        })
+            recent: Arc::default(),
+            stores: Mutex::default(),
+            pulled: Mutex::default(),
+            lingering: Mutex::default(),
+            unsynced: Mutex::default(),
+            flushing: Mutex::default(),
+        };
+        *cache.pulled.lock() = cache.read_pulled_images();
+        Ok(cache)
+    }
+
+    /// Keeps one of the cache's files from being removed. It need not exist yet.
+    pub fn pin(&self, path: &Path) -> Pin {
+        self.pins.pin(path)
+    }
+
+    fn close_lingering_images(&self) {
+        let closing = std::mem::take(&mut *self.lingering.lock());
+        drop(closing);
     }
 
     /// The cache in which a file has this [`Self::path`].
@@ -222,43 +253,55 @@ impl Cache {
         backing: Backing,
         id: &str,
         pages: u32,
-        table: &ChunkTable,
+        table: &Arc<ChunkTable>,
     ) -> Result<Arc<Store>, Error> {
-        let claims = Claims::of(table);
         let folder = match backing {
             Backing::Own => self.root.join(BLOBS),
             Backing::Kernel => self.kernel.claims(),
         };
-        let suffix = format!("-{}", claims.fingerprint());
-        let mut stores = self.stores.lock();
+        let suffix = format!("-{}", claims::fingerprint(table));
         let mut name = format!("{id}-{pages}");
         // An image that once disagreed keeps its store, even after the other one's is gone.
         if folder.join(format!("{name}{suffix}")).exists() {
             name += &suffix;
         }
         loop {
-            let path = folder.join(&name);
-            let store = match (stores.get(&path), backing) {
-                (Some(store), _) => store.clone(),
-                (None, Backing::Own) => Store::own(&path, pages)?.into(),
-                (None, Backing::Kernel) => Store::kernel(&path, pages, self.recent.clone())?.into(),
-            };
-            stores.insert(path, store.clone());
-            if store.admit(&claims)? {
-                _ = store.budget.set(self.budget.clone());
-                budget::touch(store.path());
-                return Ok(store);
+            let store = self.open_store(backing, &folder.join(&name), pages)?;
+            if store.admit(table).map_err(at(store.path()))? {
+                inventory::touch(store.path());
+                return Ok(store.into());
             }
             name += &suffix;
         }
     }
 
+    fn open_store(&self, backing: Backing, path: &Path, pages: u32) -> Result<Store, Error> {
+        let mut stores = self.stores.lock();
+        let pin = self.pin(path);
+        let open = || {
+            let medium: Box<dyn Medium> = match backing {
+                Backing::Own => Box::new(sparse::SparseFile::open(path, pages)?),
+                Backing::Kernel => {
+                    Box::new(kernel::KernelStore::open(path, pages, self.recent.clone())?)
+                }
+            };
+            Ok(Arc::new(SharedStore { medium, flights: Default::default() }))
+        };
+        let shared = stores.get(path).cloned().map_or_else(open, Ok).map_err(at(path))?;
+        stores.insert(path.into(), shared.clone());
+        Ok(Store { path: path.into(), shared, _pin: pin })
+    }
+
     /// Makes everything stored so far durable or the kernel's, and closes the stores that nothing uses.
     pub fn flush(&self) -> Result<(), Error> {
         let _flushing = self.flushing.lock();
-        let stores: Vec<Arc<Store>> = self.stores.lock().values().cloned().collect();
-        let mut results: Vec<_> = stores.into_iter().map(|store| store.sync()).collect();
-        self.stores.lock().retain(|_, store| Arc::strong_count(store) > 1 || store.is_dirty());
+        let stores = self.stores.lock().clone();
+        let sync =
+            |(path, store): (PathBuf, Arc<SharedStore>)| store.medium.sync().map_err(at(&path));
+        let mut results = Vec::from_iter(stores.into_iter().map(sync));
+        self.stores
+            .lock()
+            .retain(|_, store| Arc::strong_count(store) > 1 || store.medium.is_dirty());
 
         self.recent.trim();
         results.push(self.sync_shelves());
@@ -278,19 +321,7 @@ impl Cache {
     }
 
     pub fn free_percent(&self) -> u64 {
-        rustix::fs::statvfs(&self.root).map_or(0, |disk| disk.f_bavail * 100 / disk.f_blocks.max(1))
-    }
-
-    /// How many more bytes background work may store.
-    pub fn room(&self) -> u64 {
-        self.disk_room().min(self.budget.room())
-    }
-
-    /// All but a twentieth of the disk, or 10 GiB.
-    fn disk_room(&self) -> u64 {
-        rustix::fs::statvfs(&self.root).map_or(0, |disk| {
-            let reserve = (disk.f_blocks * disk.f_frsize / 20).min(10 << 30);
-            (disk.f_bavail * disk.f_frsize).saturating_sub(reserve)
-        })
+        let disk = disk::Disk::of(&self.root);
+        disk.free * 100 / disk.size.max(1)
     }
 }

@@ -7,9 +7,12 @@ use std::path::Path;
 
 use bytes::Bytes;
 
+use super::disk::Disk;
 use crate::sys;
 
 const UNFINISHED_PREFIX: &str = ".unfinished";
+/// A file up to this size may use the disk's reserve, so that images open on a nearly full disk.
+const MAX_IN_RESERVE: u64 = 32 << 20;
 
 pub struct Writer {
     file: tempfile::NamedTempFile,
@@ -18,6 +21,10 @@ pub struct Writer {
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let size = bytes.len() as u64;
+        if self.hasher.count() + size > MAX_IN_RESERVE && Disk::of(self.file.path()).room() < size {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         self.file.as_file().write_all(bytes)?;
         self.hasher.update(bytes);
         Ok(bytes.len())

@@ -1,24 +1,19 @@
-//! One uncompressed blob, in a file of ours or of the kernel's, and which of its pages are there.
+//! One uncompressed blob in the cache, whether Lazuli or the kernel holds its file.
 
-use std::io::{self, Write};
-use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::fmt::Debug;
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
+use lazuli_rafs::{Chunk, ChunkTable};
 use serde::{Deserialize, Serialize};
-use zerocopy::{FromBytes, IntoBytes};
 
-use super::budget::Budget;
-use super::claims::{Claim, Claims};
-use super::kernel::{KernelFile, Pages, Recent};
-use super::sparse::SparseFile;
-use super::{Error, Flights, PageSet, Priority, at, sealed};
-
-const RANDOM_ID: &str = "/proc/sys/kernel/random/uuid";
-/// As long as the tag of a device slot.
-const KEY_LEN: usize = 64;
+use super::claims::Claim;
+use super::kernel::KernelFile;
+use super::{PageSet, Pin};
+use crate::flights::Flights;
 
 /// Whose files hold an image's data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -28,154 +23,96 @@ pub enum Backing {
     Kernel,
 }
 
+/// One image's handle on a blob's file. It keeps the file from being evicted.
 #[derive(Debug)]
 pub struct Store {
-    path: PathBuf,
-    medium: Medium,
-    claims: Mutex<Claims>,
-    pub flights: Flights,
-    pub(super) budget: OnceLock<Arc<Budget>>,
+    pub(super) path: PathBuf,
+    pub(super) shared: Arc<SharedStore>,
+    pub(super) _pin: Pin,
 }
 
+/// What all images that use a blob's file share.
 #[derive(Debug)]
-enum Medium {
-    Own(SparseFile),
-    Kernel(Arc<KernelFile>, Arc<Recent>),
+pub(super) struct SharedStore {
+    pub medium: Box<dyn Medium>,
+    pub flights: Flights,
 }
 
-/// The record of a store of the kernel's is its key, then the claims.
-pub(super) fn read_record(path: &Path) -> Option<(String, Claims)> {
-    let record = sealed::read(path)?;
-    let (key, claims) = record.split_at_checked(KEY_LEN)?;
-    let claims = Claims(<[Claim]>::ref_from_bytes(claims).ok()?.to_vec());
-    Some((str::from_utf8(key).ok()?.into(), claims))
+/// A file that others may read without asking the engine.
+#[derive(Debug)]
+pub struct DataFile {
+    pub file: File,
+    /// The only pages that may be read from it.
+    pub durable: PageSet,
+}
+
+/// Where a blob's checked chunks are kept. The defaults suit one that Lazuli cannot read back.
+pub trait Medium: Debug + Send + Sync {
+    /// The pages that were checked and stored.
+    fn ready(&self) -> &PageSet;
+
+    /// Lets an image use the file, unless it contradicts what the file holds or may come to hold.
+    fn admit(&self, table: &Arc<ChunkTable>) -> io::Result<bool>;
+
+    /// Stores `bytes` at the start of the chunk's pages, which are ready at once.
+    fn write(&self, chunk: &Chunk, bytes: &[u8], may_be_read_back: bool) -> io::Result<()>;
+
+    /// Follows a series of writes, and makes them outlive this process.
+    fn commit(&self) {}
+
+    /// Reads ready bytes.
+    fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Forgets all pages if somebody has cut the file short.
+    fn replace_if_cut(&self) {}
+
+    /// The claims on the ready pages that can be read back.
+    fn stored_claims(&self) -> Vec<Claim> {
+        Vec::new()
+    }
+
+    /// Forgets a chunk that proved damaged.
+    fn discard(&self, _pages: Range<u32>) {}
+
+    /// Whether [`Self::sync`] has work to do even after the last image has gone.
+    fn is_dirty(&self) -> bool {
+        false
+    }
+
+    /// Makes what was written durable, or hands it to the kernel.
+    fn sync(&self) -> io::Result<()>;
+
+    /// The file itself, if it is Lazuli's own.
+    fn data_file(&self) -> Option<Arc<DataFile>> {
+        None
+    }
+
+    /// The file itself, if it is the kernel's.
+    fn kernel_file(&self) -> Option<&Arc<KernelFile>> {
+        None
+    }
 }
 
 impl Store {
-    pub(super) fn own(path: &Path, pages: u32) -> Result<Self, Error> {
-        let (file, claims) = SparseFile::open(path, pages).map_err(at(path))?;
-        Ok(Self::new(path, Medium::Own(file), claims))
-    }
-
-    /// `path` is its record. A new record has a new key, so no file outlives the claims on it.
-    pub(super) fn kernel(path: &Path, pages: u32, recent: Arc<Recent>) -> Result<Self, Error> {
-        let (key, claims) = match read_record(path) {
-            Some(found) => found,
-            None => {
-                let random = std::fs::read(RANDOM_ID).map_err(at(Path::new(RANDOM_ID)))?;
-                let name = [path.as_os_str().as_encoded_bytes(), &random].concat();
-                (blake3::hash(&name).to_hex().to_string(), Claims::default())
-            }
-        };
-        Ok(Self::new(path, Medium::Kernel(KernelFile::new(key, pages), recent), claims))
-    }
-
-    fn new(path: &Path, medium: Medium, claims: Claims) -> Self {
-        let (flights, budget) = Default::default();
-        Self { path: path.into(), medium, claims: Mutex::new(claims), flights, budget }
-    }
-
-    /// Adds an image's claims, unless they contradict those of an earlier image.
-    pub(super) fn admit(&self, new: &Claims) -> Result<bool, Error> {
-        let mut claims = self.claims.lock();
-        let Some(union) = claims.union(new) else { return Ok(false) };
-        // The kernel's file outlives a killed daemon, so the claims are written before the data.
-        // They need no sync: the folder's mark is durable, and after a power cut it discards both.
-        if let Some(file) = self.kernel_file().filter(|_| union != *claims || union.0.is_empty()) {
-            let record = [file.key.as_bytes(), union.0.as_bytes()].concat();
-            sealed::write(&self.path, false, |writer| writer.write_all(&record))
-                .map_err(at(&self.path))?;
-        }
-        *claims = union;
-        Ok(true)
-    }
-
+    /// The name by which the cache lists and pins it.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn own_file(&self) -> Option<&SparseFile> {
-        match &self.medium {
-            Medium::Own(sparse) => Some(sparse),
-            Medium::Kernel(..) => None,
-        }
-    }
-
-    pub fn kernel_file(&self) -> Option<&Arc<KernelFile>> {
-        match &self.medium {
-            Medium::Own(_) => None,
-            Medium::Kernel(file, _) => Some(file),
-        }
-    }
-
-    /// Pages that were checked and stored.
-    pub fn ready(&self) -> &PageSet {
-        match &self.medium {
-            Medium::Own(sparse) => &sparse.ready,
-            Medium::Kernel(file, _) => &file.ready,
-        }
+    pub(crate) fn flights(&self) -> &Flights {
+        &self.shared.flights
     }
 
     /// Whether all of `pages` are in the file at [`Self::path`] for good.
     pub fn has_durable(&self, pages: &PageSet) -> bool {
-        matches!(&self.medium, Medium::Own(sparse) if pages.count_outside(&sparse.durable) == 0)
+        self.data_file().is_some_and(|data| pages.count_outside(&data.durable) == 0)
     }
+}
 
-    /// Stores checked `data` at the start of `pages`, which are ready at once.
-    pub fn write(&self, pages: Range<u32>, data: &[u8], priority: Priority) -> Result<(), Error> {
-        if self.ready().contains(pages.clone()) {
-            return Ok(());
-        }
-        if let Some(budget) = self.budget.get() {
-            budget.spend(data.len().next_multiple_of(lazuli_rafs::layout::BLOCK_SIZE as usize) as u64);
-        }
-        match &self.medium {
-            Medium::Own(sparse) => {
-                let write = || sparse.write(pages.clone(), data).map_err(at(&self.path));
-                let has_room = || self.budget.get().is_some_and(|budget| budget.make_room());
-                write().or_else(
-                    |error| if error.is_full() && has_room() { write() } else { Err(error) },
-                )
-            }
-            Medium::Kernel(file, recent) => {
-                let pages = Pages::new(pages.start, data);
-                // Nothing is predicted from what the fill brings.
-                if priority != Priority::Fill {
-                    recent.add(file, pages.clone());
-                }
-                file.write(pages).map_err(at(&self.path))
-            }
-        }
-    }
+impl Deref for Store {
+    type Target = dyn Medium;
 
-    /// Reads ready bytes. Of the kernel's store, only those that arrived lately can be read.
-    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match &self.medium {
-            Medium::Own(sparse) => sparse.file.read_exact_at(buffer, offset),
-            Medium::Kernel(file, recent) => recent.read_exact_at(file, buffer, offset),
-        }
-    }
-
-    pub(super) fn claims(&self) -> Claims {
-        self.claims.lock().clone()
-    }
-
-    /// For pages of our own store that proved damaged.
-    pub(super) fn discard(&self, pages: std::ops::Range<u32>) {
-        if let Medium::Own(sparse) = &self.medium {
-            sparse.discard(pages);
-        }
-    }
-
-    pub(super) fn is_dirty(&self) -> bool {
-        matches!(&self.medium, Medium::Own(sparse) if sparse.is_dirty())
-    }
-
-    pub(super) fn sync(&self) -> Result<(), Error> {
-        match &self.medium {
-            Medium::Own(sparse) => sparse.sync(&self.path, &self.claims).map_err(at(&self.path))?,
-            Medium::Kernel(file, _) => file.settle(&(0..file.pages)),
-        }
-        Ok(())
+    fn deref(&self) -> &Self::Target {
+        &*self.shared.medium
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 
 use lazuli_rafs::codec::Digester;
 use lazuli_rafs::layout::BLOCK_SIZE;
@@ -53,7 +52,7 @@ impl Cache {
     fn verify_store(&self, path: &Path) -> Result<u64, Error> {
         let Some(store) = self.existing_store(path)? else { return Ok(0) };
         let (mut buffer, mut damaged) = (Vec::new(), 0);
-        for claim in store.claims().0.iter().filter(|claim| store.ready().contains(claim.pages())) {
+        for claim in &store.stored_claims() {
             buffer.resize(claim.size.get() as usize, 0);
             let read =
                 store.read_exact_at(&mut buffer, u64::from(claim.pages().start) * BLOCK_SIZE);
@@ -66,15 +65,11 @@ impl Cache {
     }
 
     /// A store's name is `ID-PAGES`, and perhaps more.
-    fn existing_store(&self, path: &Path) -> Result<Option<Arc<Store>>, Error> {
-        let mut stores = self.stores.lock();
+    fn existing_store(&self, path: &Path) -> Result<Option<Store>, Error> {
         let pages =
             path.file_name().and_then(|name| name.to_str()?.split('-').nth(1)?.parse().ok());
-        let Some(pages) = pages else { return Ok(None) };
-        if !stores.contains_key(path) && path.try_exists().map_err(at(path))? {
-            stores.insert(path.into(), Store::own(path, pages)?.into());
-        }
-        Ok(stores.get(path).cloned())
+        let exists = path.try_exists().map_err(at(path))?;
+        pages.filter(|_| exists).map(|pages| self.open_store(Backing::Own, path, pages)).transpose()
     }
 }
 

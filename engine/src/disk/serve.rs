@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Layout;
 use super::link::{Answer, Ask, HINT, MAX_READ, MAX_UNANSWERED, Offer, Purpose, first_words};
+use crate::cache::DataFile;
 use crate::sys::{memory_file, path_of};
 use crate::{Image, Keep, Read, Session, Uncached, describe};
 
@@ -46,18 +47,20 @@ pub fn serve(
     };
     session.is_browsing.store(purpose == Purpose::Files, Relaxed);
     let mut files = vec![File::open(&image.bootstrap_path)?];
+    let mut data_files = Vec::new();
     for blob in &image.blobs {
-        let sparse = blob.store.own_file().ok_or(io::ErrorKind::Unsupported)?;
-        files.push(File::open(path_of(&sparse.file))?);
+        let data = blob.store.data_file().ok_or(io::ErrorKind::Unsupported)?;
+        files.push(File::open(path_of(&data.file))?);
+        data_files.push(data);
     }
     let stored = memory_file()?;
-    publish(image, &layout, &stored)?;
+    publish(image, &data_files, &layout, &stored)?;
     let offer = Offer { layout: layout.clone(), stored: stored.try_clone()?, files };
 
     let (layout, answered) = (layout.into(), Notify::new());
     let link = Arc::new(Link { session, layout, socket, answered, _keep: keep });
     let mut tasks = JoinSet::new();
-    tasks.spawn(link.clone().keep_publishing(stored, purpose));
+    tasks.spawn(link.clone().keep_publishing(data_files, stored, purpose));
     let (asked, runtime, (sender, ready)) = (link.clone(), Handle::current(), mpsc::channel());
     // Two threads, so that a reader that is busy asking is never stuck behind its own answers.
     std::thread::Builder::new().name("disk answers".into()).spawn(move || {
@@ -75,17 +78,27 @@ pub fn serve(
 }
 
 /// Pages that are only ready may yet be taken back, if the disk fails to write them.
-fn publish(image: &Image, layout: &Layout, stored: &File) -> io::Result<()> {
+fn publish(
+    image: &Image,
+    data_files: &[Arc<DataFile>],
+    layout: &Layout,
+    stored: &File,
+) -> io::Result<()> {
     let mut words = vec![u64::MAX; first_words(layout)[1]];
-    for blob in &image.blobs {
-        let durable = blob.store.own_file().ok_or(io::ErrorKind::Unsupported)?.durable.words();
+    for (blob, data) in image.blobs.iter().zip(data_files) {
+        let durable = data.durable.words();
         words.extend(blob.used.words().zip(durable).map(|(used, durable)| used & durable));
     }
     stored.write_all_at(words.as_bytes(), 0)
 }
 
 impl Link {
-    async fn keep_publishing(self: Arc<Self>, stored: File, purpose: Purpose) {
+    async fn keep_publishing(
+        self: Arc<Self>,
+        data_files: Vec<Arc<DataFile>>,
+        stored: File,
+        purpose: Purpose,
+    ) {
         loop {
             self.answered.notified().await;
             tokio::time::sleep(REFRESH).await;
@@ -93,7 +106,7 @@ impl Link {
                 let cache = self.session.cache.clone();
                 _ = spawn_blocking(move || cache.flush()).await;
             }
-            _ = publish(&self.session.image, &self.layout, &stored);
+            _ = publish(&self.session.image, &data_files, &self.layout, &stored);
         }
     }
 

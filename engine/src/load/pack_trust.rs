@@ -10,7 +10,7 @@ use lazuli_registry::sha256;
 use tokio::task::spawn_blocking;
 
 use super::{Loader, verify};
-use crate::cache::{Priority, Shelf};
+use crate::cache::Shelf;
 use crate::identity::diff_ids;
 use crate::pack::{PackFile, malformed};
 use crate::{Error, Identity, Prefetch, Result};
@@ -63,8 +63,10 @@ impl Loader<'_> {
             for (position, frame) in frames.table.chunks().iter().enumerate() {
                 let range = frame.frame.stored();
                 let stored = whole.slice(range.start as usize..range.end as usize);
-                crate::lease::land(&frames, position..position + 1, &stored, Priority::Stream)?;
+                // A frame that the cache does not take is fetched again.
+                _ = crate::lease::store_frame(&frames, position, &stored);
             }
+            frames.store.commit();
             Ok::<_, Error>(())
         })
         .await??;

@@ -8,11 +8,12 @@ use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, Rela64, SectionHea
 use object::pod::{Pod, slice_from_bytes};
 
 use super::guess;
-use crate::cache::Priority;
 use crate::image::Image;
+use crate::priority::Priority;
 
-const MAX_DYNAMIC_SIZE: u64 = 64 << 10;
-const MAX_HEADERS: u16 = 256;
+/// These bound what is kept of one file, and are well above what linkers write.
+const MAX_DYNAMIC_SIZE: u64 = 8 << 10;
+const MAX_HEADERS: u16 = 96;
 const MAX_NAME: u64 = 256;
 const MAX_NEEDED: usize = 256;
 /// Of a larger table or writable segment, the loader reads too little to fetch it whole.
@@ -21,6 +22,7 @@ const MAX_CODE: u64 = 512 << 20;
 /// Larger constants are mostly embedded files.
 const MAX_CONSTANTS: u64 = 64 << 20;
 const RELOCATIONS_PER_READ: u64 = 32 << 10;
+const MAX_RELOCATED_PAGES: usize = 1 << 14;
 
 const TABLES: [elf::DynamicTag; 9] = [
     elf::DT_GNU_HASH,
@@ -67,7 +69,7 @@ async fn read_ranges(
 ) -> Option<Vec<Vec<u8>>> {
     guess(image, image.missing_spans(nid, ranges.iter().cloned()), priority).await;
     for (blob, positions) in image.missing_spans(nid, ranges.iter().cloned()) {
-        blob.landings(positions).await;
+        blob.own_arrivals(positions).await;
     }
     try_join_all(ranges.iter().map(|range| image.read(nid, range.clone()))).await.ok()
 }
@@ -240,15 +242,19 @@ impl Elf {
             self.table(elf::DT_RELA).unwrap_or_default(),
             RELOCATIONS_PER_READ * size_of::<Rela64<Le>>() as u64,
         );
-        guess(image, image.missing_spans(self.nid, [table.clone()]), Priority::Stream).await;
+        guess(image, image.missing_spans(self.nid, [table.clone()]), Priority::Startup).await;
         let mut pages = std::collections::BTreeSet::new();
         for start in table.clone().step_by(step as usize) {
+            tokio::task::yield_now().await;
             let part = start..table.end.min(start.saturating_add(step));
             let mut last_page = None;
-            for relocation in read_all::<Rela64<Le>>(image, self.nid, &part, Priority::Stream)
+            for relocation in read_all::<Rela64<Le>>(image, self.nid, &part, Priority::Startup)
                 .await
                 .unwrap_or_default()
             {
+                if pages.len() >= MAX_RELOCATED_PAGES {
+                    break;
+                }
                 let target = relocation.r_offset.get(Le);
                 if last_page.replace(target >> 12) != Some(target >> 12) {
                     pages.insert(target >> 12);

@@ -1,48 +1,68 @@
 //! Finds the programs that an image's command runs, also through shell scripts.
 
-use lazuli_rafs::Kind;
+use std::collections::HashSet;
+
 use lazuli_registry::oci::ImageConfiguration;
 
+use super::look_up;
 use crate::image::Image;
 
 /// A larger script is no start-up script.
 const MAX_SCRIPT_SIZE: u64 = 64 << 10;
 const MAX_WORDS: usize = 4096;
+const MAX_CONFIG_SIZE: usize = 1 << 20;
+/// A longer word or folder is not looked up.
+const MAX_PATH_LEN: usize = 512;
+/// Real images have a dozen folders on their `PATH`.
+const MAX_FOLDERS: usize = 64;
 
 pub struct Entrypoint {
     /// The command line, with spaces between its arguments.
     pub command: Vec<u8>,
-    path: String,
+    /// The folders of its `PATH`.
+    folders: Vec<String>,
 }
 
 impl Entrypoint {
     pub fn of(image: &Image) -> Option<Self> {
-        let config =
-            serde_json::from_slice::<ImageConfiguration>(&image.config).ok()?.config().clone()?;
+        // No real config is this large, and its tree would take many times as much.
+        let config = Some(&image.config).filter(|config| config.len() <= MAX_CONFIG_SIZE)?;
+        let config = serde_json::from_slice::<ImageConfiguration>(config).ok()?.config().clone()?;
         let arguments: Vec<_> =
             config.entrypoint().iter().chain(config.cmd()).flatten().cloned().collect();
         let path =
             config.env().iter().flatten().rev().find_map(|variable| variable.strip_prefix("PATH="));
+        let folders = path.unwrap_or(lazuli_rafs::oci::DEFAULT_PATH).split(':');
+        let folders = folders.filter(|folder| folder.len() <= MAX_PATH_LEN).take(MAX_FOLDERS);
         Some(Self {
             command: arguments.join(" ").into(),
-            path: path.unwrap_or(lazuli_rafs::oci::DEFAULT_PATH).into(),
+            folders: folders.map(String::from).collect(),
         })
     }
 
     /// The executables that the words of `text` name, by nid.
-    pub fn programs(&self, image: &Image, text: &[u8]) -> Vec<u64> {
-        let executable = |path: &[u8]| {
-            let inode = image.bootstrap.resolve(path, true).ok()?;
-            (inode.kind == Kind::File && inode.mode & 0o111 != 0).then_some(inode.nid)
+    pub async fn programs(&self, image: &Image, text: &[u8]) -> Vec<u64> {
+        let mut seen = HashSet::new();
+        let words = Vec::from_iter(words(text).take(MAX_WORDS).filter(|word| seen.insert(*word)));
+        let mut programs = Vec::new();
+        for word in words.into_iter().filter(|word| word.len() <= MAX_PATH_LEN) {
+            programs.extend(self.find(image, word).await);
+        }
+        programs
+    }
+
+    async fn find(&self, image: &Image, word: &[u8]) -> Option<u64> {
+        let in_folder = |folder: &String| [folder.as_bytes(), b"/", word].concat();
+        let paths = match word {
+            [b'/', ..] => vec![word.to_vec()],
+            _ => self.folders.iter().map(in_folder).collect(),
         };
-        let find = |word: &[u8]| match word {
-            [b'/', ..] => executable(word),
-            _ => self
-                .path
-                .split(':')
-                .find_map(|folder| executable(&[folder.as_bytes(), b"/", word].concat())),
-        };
-        words(text).take(MAX_WORDS).filter_map(find).collect()
+        for path in paths {
+            if let Some(file) = look_up(image, &path).await.filter(|file| file.mode & 0o111 != 0) {
+                return Some(file.nid);
+            }
+        }
+        None
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use lazuli_rafs::{Kind, Usage};
+use lazuli_rafs::Usage;
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -17,18 +17,21 @@ use tokio::task::JoinSet;
 
 use super::elf::Elf;
 use super::entrypoint::{Entrypoint, script};
-use super::{guess, stored_size};
-use crate::cache::Priority;
-use crate::files::{File, FileRead};
+use super::{MAX_COMPRESSION, guess, look_up, stored_size};
+use crate::files::FileRead;
 use crate::image::Image;
 use crate::meter::Meter;
+use crate::priority::Priority;
 
 /// How far the kernel reads around a touched page.
 const READ_AROUND: u64 = 256 << 10;
 const MAX_SIBLINGS: usize = 128;
+const MAX_SURVEYED_BLOBS: usize = 16;
 /// A sibling's code is fetched if the link carries it in this many round trips.
 const SIBLING_CODE_ROUND_TRIPS: u64 = 4;
 const MAX_PROGRAMS: usize = 32;
+/// The largest real starts load a few hundred libraries.
+const MAX_FILES: usize = 1024;
 
 pub struct Loader {
     image: Arc<Image>,
@@ -46,6 +49,17 @@ struct State {
     surveyed_blobs: HashSet<usize>,
 }
 
+impl State {
+    fn is_full(&self) -> bool {
+        self.roots.len().max(self.loaded.len()) >= MAX_FILES
+    }
+
+    /// Returns whether the file is new, and there is room for it.
+    fn begin_loading(&mut self, nid: u64) -> bool {
+        !self.is_full() && self.loaded.insert(nid)
+    }
+}
+
 impl Loader {
     pub fn new(image: Arc<Image>) -> Arc<Self> {
         Arc::new(Self { image, state: Mutex::default() })
@@ -54,7 +68,7 @@ impl Loader {
     pub fn observe(self: &Arc<Self>, read: &FileRead) -> Option<BoxFuture<'static, ()>> {
         let nid = read.file.nid;
         let mut state = self.state.lock();
-        if state.loaded.contains(&nid) {
+        if state.loaded.contains(&nid) || state.is_full() {
             return None;
         }
         let Some(&root) = state.roots.get(&nid) else {
@@ -63,7 +77,10 @@ impl Loader {
                 return Some(self.clone().load(nid));
             }
             let mut work = vec![self.clone().survey(nid, nid)];
-            if read.file.is_large() && state.surveyed_blobs.insert(read.file.blob) {
+            if read.file.is_large()
+                && state.surveyed_blobs.len() < MAX_SURVEYED_BLOBS
+                && state.surveyed_blobs.insert(read.file.blob)
+            {
                 work.push(self.clone().survey_siblings(read.file.blob).boxed());
             }
             return Some(join_all(work).map(drop).boxed());
@@ -92,51 +109,61 @@ impl Loader {
     /// Loads what the image's command names, then what the scripts among that name.
     pub async fn load_entrypoint(self: Arc<Self>) {
         let Some(entrypoint) = Entrypoint::of(&self.image) else { return };
-        let (mut texts, mut seen, mut loads) =
-            (vec![entrypoint.command.clone()], HashSet::new(), JoinSet::new());
+        let mut texts = vec![entrypoint.command.clone()];
+        let mut seen = HashSet::new();
+        let mut loads = JoinSet::new();
         while !texts.is_empty() {
-            let named = texts.iter().flat_map(|text| entrypoint.programs(&self.image, text));
-            let programs: Vec<u64> =
-                named.filter(|&nid| seen.len() < MAX_PROGRAMS && seen.insert(nid)).collect();
-            loads.extend(programs.iter().map(|&nid| self.clone().load(nid)));
+            let mut programs = Vec::new();
+            for text in &texts {
+                programs.extend(entrypoint.programs(&self.image, text).await);
+            }
+            programs.retain(|&nid| seen.len() < MAX_PROGRAMS && seen.insert(nid));
+            loads.extend(
+                programs.iter().map(|&nid| self.image.prediction.meter(self.clone().load(nid))),
+            );
             let scripts = join_all(programs.iter().map(|&nid| script(&self.image, nid))).await;
             texts = scripts.into_iter().flatten().collect();
         }
-        while loads.join_next().await.is_some() {}
+        loads.join_all().await;
     }
 
-    fn regular_file(&self, path: &[u8]) -> Option<u64> {
-        self.image
-            .bootstrap
-            .resolve(path, true)
-            .ok()
-            .filter(|inode| inode.kind == Kind::File)
-            .map(|inode| inode.nid)
-    }
-
+    /// Gives `None` for any other kind of file.
     async fn elf(&self, nid: u64) -> Option<Arc<Elf>> {
         let cell = self.state.lock().files.entry(nid).or_default().clone();
-        cell.get_or_init(|| async {
-            Elf::survey(&self.image, nid, Priority::Stream).await.map(Arc::new)
-        })
-        .await
-        .clone()
+        let survey = async || Elf::survey(&self.image, nid, Priority::Startup).await.map(Arc::new);
+        cell.get_or_init(survey).await.clone()
     }
 
     async fn needed(&self, elf: &Elf) -> Vec<u64> {
-        let find = |name: &Vec<u8>| match name.first() {
-            Some(b'/') => self.regular_file(name),
-            _ => self.regular_file(self.image.files().library(name, elf.nid)?),
-        };
-        elf.needed(&self.image, Priority::Stream).await.iter().filter_map(find).collect()
+        let names = elf.needed(&self.image, Priority::Startup).await;
+        self.image.index_files().await;
+        let mut libraries = Vec::new();
+        for name in &names {
+            let path = match name.first() {
+                Some(b'/') => Some(name.as_slice()),
+                _ => self.image.files().library(name, elf.nid),
+            };
+            if let Some(path) = path {
+                libraries.extend(look_up(&self.image, path).await.map(|file| file.nid));
+            }
+        }
+        libraries
     }
 
     /// Fetches all of a file if that costs less than one more miss would.
     fn fetch_if_small(&self, nid: u64) -> impl Future<Output = ()> + use<> {
-        let spans = self.image.missing_spans(nid, Some(0..u64::MAX));
-        let is_small =
-            stored_size(&spans) <= self.image.source.link.measure(Meter::round_trip_bytes);
-        guess(&self.image, if is_small { spans } else { Vec::new() }, Priority::Likely)
+        let affordable = self.image.source.link.measure(Meter::round_trip_bytes);
+        let size = self.image.bootstrap.inode(nid).map_or(0, |file| file.size);
+        let whole = (size / MAX_COMPRESSION <= affordable).then_some(0..size);
+        let spans = Some(self.image.missing_spans(nid, whole));
+        let spans = spans.filter(|spans| stored_size(spans) <= affordable);
+        guess(&self.image, spans.unwrap_or_default(), Priority::Likely)
+    }
+
+    /// Separate tasks, so that a long chain of libraries does not nest on the stack.
+    async fn in_parallel(&self, work: impl Iterator<Item = BoxFuture<'static, ()>>) {
+        let tasks: JoinSet<()> = work.map(|work| self.image.prediction.meter(work)).collect();
+        tasks.join_all().await;
     }
 
     /// Fetches the headers of a file and of all that it needs.
@@ -146,13 +173,17 @@ impl Loader {
                 let Some(elf) = self.elf(nid).await else { return };
                 let mut needed = self.needed(&elf).await;
                 {
-                    let State { roots, loaded, .. } = &mut *self.state.lock();
+                    let mut state = self.state.lock();
                     needed.retain(|library| {
-                        !loaded.contains(library) && roots.insert(*library, root) != Some(root)
+                        !state.is_full()
+                            && !state.loaded.contains(library)
+                            && state.roots.insert(*library, root) != Some(root)
                     });
                 }
-                in_parallel(needed.into_iter().map(|library| self.clone().survey(library, root)))
-                    .await;
+                self.in_parallel(
+                    needed.into_iter().map(|library| self.clone().survey(library, root)),
+                )
+                .await;
             };
             tokio::join!(closure, self.fetch_if_small(nid));
         })
@@ -161,18 +192,23 @@ impl Loader {
     /// A program that opens a large library by itself mostly goes on to others that came with them.
     async fn survey_siblings(self: Arc<Self>, blob: usize) {
         let files = self.image.files();
-        let is_sibling =
-            |file: &&File| file.usage == Usage::Library && file.is_large() && file.blob == blob;
-        let siblings = files.all().iter().filter(is_sibling).take(MAX_SIBLINGS);
-        in_parallel(siblings.map(|file| prepare(self.image.clone(), file.nid).boxed())).await;
+        let siblings =
+            files.large_libraries().iter().filter(|file| file.blob == blob).take(MAX_SIBLINGS);
+        self.in_parallel(siblings.map(|file| prepare(self.image.clone(), file.nid).boxed())).await;
     }
 
     /// Fetches what loading a file reads, of it and of all that it needs.
     fn load(self: Arc<Self>, nid: u64) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            if !self.state.lock().loaded.insert(nid) {
-                return;
+            let is_new = self.state.lock().begin_loading(nid);
+            if is_new {
+                self.fetch_loaded(nid).await;
             }
+        })
+    }
+
+    fn fetch_loaded(self: Arc<Self>, nid: u64) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
             let large = async {
                 let Some(elf) = self.elf(nid).await else { return };
                 let image = &self.image;
@@ -190,13 +226,11 @@ impl Loader {
                     .await;
                 };
                 let needed = async {
-                    in_parallel(
-                        self.needed(&elf)
-                            .await
-                            .into_iter()
-                            .map(|library| self.clone().load(library)),
-                    )
-                    .await
+                    let mut needed = self.needed(&elf).await;
+                    needed.retain(|&library| self.state.lock().begin_loading(library));
+                    let loads =
+                        needed.into_iter().map(|library| self.clone().fetch_loaded(library));
+                    self.in_parallel(loads).await;
                 };
                 tokio::join!(biased; relocated, certain, code, needed);
             };
@@ -216,10 +250,4 @@ async fn prepare(image: Arc<Image>, nid: u64) {
     {
         guess(&image, code, Priority::Speculative).await;
     }
-}
-
-/// Separate tasks, so that a long chain of libraries does not nest on the stack.
-async fn in_parallel(work: impl Iterator<Item = BoxFuture<'static, ()>>) {
-    let mut tasks: JoinSet<()> = work.collect();
-    while tasks.join_next().await.is_some() {}
 }

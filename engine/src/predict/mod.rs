@@ -3,6 +3,7 @@
 //! A miss costs a round trip, in which the link could have carried megabytes. So a guess pays
 //! even when most of it is wrong.
 
+mod allowance;
 mod elf;
 mod entrypoint;
 mod loader;
@@ -12,11 +13,14 @@ mod sequential;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use lazuli_rafs::{Chunk, Usage};
+use lazuli_rafs::{Chunk, Inode, Kind, Usage};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
+pub use self::allowance::Allowance;
 use self::loader::Loader;
 use self::nearby::Nearby;
 use self::sequential::Sequential;
@@ -24,13 +28,15 @@ use super::blob::{Span, prefetch};
 use super::files::FileRead;
 use super::image::Image;
 use super::meter::Meter;
-use crate::cache::Priority;
+use crate::priority::Priority;
 
 /// Guesses beyond this many wait so long that they no longer help.
 const MAX_TASKS: usize = 4096;
 
 /// Files that would have to shrink more than this are not looked at chunk by chunk.
-const MAX_COMPRESSION: u64 = 16;
+pub(super) const MAX_COMPRESSION: u64 = 16;
+
+const SLOW_LOOKUP: Duration = Duration::from_micros(100);
 
 pub struct Predictor {
     image: Arc<Image>,
@@ -62,7 +68,7 @@ impl LargeFile {
     ) -> Option<(Vec<Span>, Priority)> {
         let nid = read.file.nid;
         if let Some(ahead) = self.sequential.observe(read, meter.window()) {
-            return Some((image.missing_spans(nid, [ahead]), Priority::Stream));
+            return Some((image.missing_spans(nid, [ahead]), Priority::ReadAhead));
         }
         self.misses += u64::from(missed);
         // Once scattered misses have cost a third of what the whole file would, more are likely to come.
@@ -83,12 +89,19 @@ impl Predictor {
 
     /// Fetches what most starts read, before this one has read anything.
     pub fn expect_start(&self) {
-        let (tasks, image) = (&mut self.state.lock().tasks, self.image.clone());
-        tasks.spawn(self.loader.clone().load_entrypoint());
-        tasks.spawn(async move { opening::fetch(&image).await });
+        let image = self.image.clone();
+        let allowance = &self.image.prediction;
+        let tasks = &mut self.state.lock().tasks;
+        tasks.spawn(allowance.meter(self.loader.clone().load_entrypoint()));
+        tasks.spawn(allowance.meter(async move { opening::fetch(&image).await }));
     }
 
+    /// Takes a read, and fetches what it suggests.
     pub fn observe(&self, read: &FileRead, missed: bool) {
+        self.image.prediction.spend(|| self.guess_from(read, missed));
+    }
+
+    fn guess_from(&self, read: &FileRead, missed: bool) {
         let (image, link) = (&self.image, &self.image.source.link);
         let meter = &link.measure(Meter::clone);
         let State { nearby, large, tasks } = &mut *self.state.lock();
@@ -100,7 +113,7 @@ impl Predictor {
         if matches!(read.file.usage, Usage::Library | Usage::Program)
             && let Some(work) = self.loader.observe(read)
         {
-            tasks.spawn(work);
+            tasks.spawn(image.prediction.meter(work));
         }
         if self.loader.foresees(read) {
             return;
@@ -121,8 +134,13 @@ impl Predictor {
 
 /// A guess that fails costs nothing: a reader who wants those chunks fetches them itself.
 fn guess(image: &Image, spans: Vec<Span>, priority: Priority) -> impl Future<Output = ()> + use<> {
-    let fetching = prefetch(&image.source.link, spans, priority);
-    async move { _ = fetching.await }
+    let queued = image.prediction.queue(spans.len()).filter(|_| !spans.is_empty());
+    let fetching = queued.map(|queued| (prefetch(&image.source.link, spans, priority), queued));
+    async move {
+        if let Some((fetching, _queued)) = fetching {
+            _ = fetching.await;
+        }
+    }
 }
 
 fn chunks((blob, positions): &Span) -> &[Chunk] {
@@ -132,4 +150,15 @@ fn chunks((blob, positions): &Span) -> &[Chunk] {
 fn stored_size(spans: &[Span]) -> u64 {
     let frames = spans.iter().flat_map(|span| chunks(span).chunk_by(|a, b| a.frame == b.frame));
     frames.map(|members| u64::from(members[0].frame.stored_size)).sum()
+}
+
+/// The regular file at `path`. Links can make a lookup slow, so other tasks may run after one that was.
+async fn look_up<'a>(image: &'a Image, path: &[u8]) -> Option<Inode<'a>> {
+    let began = Instant::now();
+    let found = image.bootstrap.resolve(path, true).ok();
+    if began.elapsed() > SLOW_LOOKUP {
+        tokio::task::yield_now().await;
+    }
+    tokio::task::coop::consume_budget().await;
+    found.filter(|inode| inode.kind == Kind::File)
 }

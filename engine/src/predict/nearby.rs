@@ -7,7 +7,7 @@ use lazuli_rafs::Usage;
 
 use crate::blob::Span;
 use crate::cache::PageSet;
-use crate::files::{File, FileRead};
+use crate::files::{File, FileRead, Owner};
 use crate::image::Image;
 
 /// Up to this many bytes of other classes are fetched along rather than split a request.
@@ -18,14 +18,18 @@ const ZONE: u64 = 4 << 20;
 const MAX_SCAN: usize = 8192;
 
 /// Chunks that tend to be read together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Region {
     File(u64),
     Class(Usage),
 }
 
 impl Region {
-    pub fn of(file: File) -> Self {
+    pub fn of_owner(owner: Owner) -> Self {
+        if owner.is_large { Self::File(owner.nid.into()) } else { Self::Class(owner.usage) }
+    }
+
+    fn of(file: File) -> Self {
         if file.is_large() { Self::File(file.nid) } else { Self::Class(file.usage) }
     }
 }
@@ -116,7 +120,7 @@ impl Nearby {
             } else {
                 frame.stored_size.into()
             };
-            if image.files().owner(blob, position).map(Region::of) != Some(region) {
+            if image.files().owner(blob, position).map(Region::of_owner) != Some(region) {
                 gap = gap.saturating_add(size);
                 continue;
             }

@@ -1,15 +1,16 @@
 //! What to fetch before anything is known of a start, while the link would stand idle.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use lazuli_rafs::Usage;
 
 use super::nearby::{MAX_GAP, Region};
-use super::{guess, stored_size};
+use super::{guess, look_up, stored_size};
 use crate::blob::Span;
-use crate::cache::Priority;
 use crate::image::Image;
 use crate::meter::Meter;
+use crate::priority::Priority;
 
 /// What container runtimes and the C library read on every start.
 const ALWAYS_READ: [&str; 9] = [
@@ -30,6 +31,9 @@ const BUDGET_ROUND_TRIPS: u64 = 32;
 /// Large files are guessed at only if all candidates together are at most this many budgets.
 const MAX_ODDS: u64 = 3;
 
+/// Further large files are not considered.
+const MAX_REGIONS: usize = 1 << 14;
+
 /// How many misses a region may be expected to cost, relative to the others.
 fn weight(region: Region, usage: Usage) -> u64 {
     match (region, usage) {
@@ -41,25 +45,33 @@ fn weight(region: Region, usage: Usage) -> u64 {
     }
 }
 
-pub async fn fetch(image: &Image) {
-    let files =
-        ALWAYS_READ.iter().filter_map(|path| image.bootstrap.resolve(path.as_bytes(), true).ok());
-    let always =
-        files.flat_map(|file| image.missing_spans(file.nid, Some(0..MAX_ALWAYS_READ))).collect();
-    tokio::join!(guess(image, always, Priority::Stream), async {
-        guess(image, likeliest(image), Priority::Speculative).await
-    });
+pub async fn fetch(image: &Arc<Image>) {
+    let mut always = Vec::new();
+    for path in ALWAYS_READ {
+        if let Some(file) = look_up(image, path.as_bytes()).await {
+            always.extend(image.missing_spans(file.nid, Some(0..MAX_ALWAYS_READ)));
+        }
+    }
+    let speculate = async {
+        let ranked = image.clone();
+        // This builds the index of files and goes through every chunk, which may take seconds.
+        let spans = tokio::task::spawn_blocking(move || likeliest(&ranked)).await;
+        guess(image, spans.unwrap_or_default(), Priority::Speculative).await;
+    };
+    tokio::join!(biased; guess(image, always, Priority::Startup), speculate);
 }
 
 /// The regions that save the most misses for their size.
 fn likeliest(image: &Image) -> Vec<Span> {
-    let mut regions: HashMap<(usize, Region), (u64, Vec<Span>)> = HashMap::new();
+    let mut regions: BTreeMap<(usize, Region), (u64, Vec<Span>)> = BTreeMap::new();
     for (index, blob) in image.blobs.iter().enumerate() {
         let chunks = blob.table.chunks();
         for position in (0..chunks.len()).filter(|&position| !blob.has(position)) {
             let Some(file) = image.files().owner(index, position) else { continue };
-            let (region, weight) = (Region::of(file), weight(Region::of(file), file.usage));
-            if weight == 0 {
+            let region = Region::of_owner(file);
+            let weight = weight(region, file.usage);
+            let is_new = !regions.contains_key(&(index, region));
+            if weight == 0 || (is_new && file.is_large && regions.len() >= MAX_REGIONS) {
                 continue;
             }
             let (_, spans) = regions.entry((index, region)).or_insert((weight, Vec::new()));

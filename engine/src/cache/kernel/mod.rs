@@ -7,17 +7,17 @@
 mod device;
 mod file;
 mod recent;
+mod store;
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use self::device::Device;
 pub use self::file::{KernelFile, Pages};
 pub use self::recent::Recent;
+pub(super) use self::store::{KernelStore, read_record};
 use super::{Error, at, create_private_folder, sealed};
-
-const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 #[derive(Debug)]
 pub struct Folder(pub PathBuf);
@@ -37,7 +37,7 @@ impl Folder {
 
     /// Must come before the kernel gets the folder.
     pub fn begin_use(&self) -> Result<(), Error> {
-        let boot = fs::read(BOOT_ID).map_err(at(Path::new(BOOT_ID)))?;
+        let boot = crate::sys::boot_id().map_err(at(&self.mark()))?;
         if self.mark().exists() && sealed::read(&self.mark()).is_none_or(|marked| marked != boot) {
             tracing::warn!("discarding fscache's files, which were open when the machine stopped");
             for folder in [self.claims(), self.volumes()].iter().filter(|folder| folder.exists()) {
