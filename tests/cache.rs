@@ -136,7 +136,9 @@ fn documents_count_against_the_limit_and_do_not_push_out_a_pulled_images() {
         ]);
     }
     wait_until("the cache keeps to its limit, and counts what it holds", || {
-        let counted = node.json(&["cache", "ls"])["bytes"].as_u64().unwrap() as usize;
+        let listing = node.json(&["cache", "ls"]);
+        let counted = ["bytes", "other_bytes"].map(|key| listing[key].as_u64().unwrap() as usize);
+        let counted: usize = counted.iter().sum();
         counted < 4_000_000 && counted.abs_diff(disk_usage(&node.cache)) < 20_000
     });
     std::fs::remove_dir_all(common::layout_of(&pulled).path).unwrap();

@@ -240,6 +240,9 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        for file in self.image.cache_files() {
+            crate::cache::touch(&file);
+        }
         traces::extend(&self.cache, &self.image, std::mem::take(&mut self.trace.get_mut().1));
     }
 }

@@ -60,7 +60,7 @@ impl Cache {
 
 fn print_listing(listing: &Listing, verb: &str, report: &ReportArgs) -> Result<()> {
     let Listing { entries, other_bytes } = listing;
-    let bytes = entries.iter().map(|entry| entry.bytes).sum::<u64>() + other_bytes;
+    let bytes = entries.iter().map(|entry| entry.bytes).sum::<u64>();
     let size = |bytes| DecimalBytes(bytes).to_string();
     let json =
         serde_json::json!({ "bytes": bytes, "other_bytes": other_bytes, "entries": entries });
@@ -79,7 +79,7 @@ fn print_listing(listing: &Listing, verb: &str, report: &ReportArgs) -> Result<(
             let others = "manifests, configs, traces, logs and temporary files";
             writeln!(out, "{:>10}  {others}", size(*other_bytes))?;
         }
-        writeln!(out, "{:>10}  {verb} in all", size(bytes))
+        writeln!(out, "{:>10}  {verb} in all", size(bytes + other_bytes))
     })
 }
 

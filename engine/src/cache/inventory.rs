@@ -55,7 +55,7 @@ pub fn disk_usage(path: &Path) -> u64 {
 }
 
 /// Marks a file as used now, which reading does not do on most file systems.
-pub(super) fn touch(path: &Path) {
+pub(crate) fn touch(path: &Path) {
     let now = FileTimes::new().set_accessed(SystemTime::now());
     _ = File::open(path).and_then(|file| file.set_times(now));
 }

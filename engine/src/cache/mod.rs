@@ -31,6 +31,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::budget::{Budget, Spending};
+pub(crate) use self::inventory::touch;
 pub use self::inventory::{Entry, SECTOR_SIZE, disk_usage};
 pub use self::limit::Limit;
 pub use self::pages::PageSet;
@@ -268,7 +269,7 @@ impl Cache {
         loop {
             let store = self.open_store(backing, &folder.join(&name), pages)?;
             if store.admit(table).map_err(at(store.path()))? {
-                inventory::touch(store.path());
+                touch(store.path());
                 return Ok(store.into());
             }
             name += &suffix;
