@@ -21,6 +21,9 @@ pub const DISK: &str = "/run/disk";
 pub const UNITS: &str = "/run/units";
 const DISK_SIZE: u64 = 16 << 30;
 const INIT: &str = include_str!("../guest-init.sh");
+/// On a busy host the timer's ticks come late, and a kernel that checks them at boot panics.
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check";
 const SUCCESS: &str = "guest status 0";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -86,7 +89,7 @@ impl Guest {
         qemu.args(["-object", "memory-backend-memfd,id=ram,size=2G,share=on"]);
         qemu.args("-nodefaults -display none -serial stdio -no-reboot -initrd initrd".split(' '));
         qemu.arg("-kernel").arg(self.kernel.join("vmlinuz"));
-        qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"]);
+        qemu.args(["-append", KERNEL_OPTIONS]);
         let host = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
         // The host does not stop when the guest does, so it need not sync for it.
         let disk = "file=disk,format=raw,if=virtio,cache=unsafe";

@@ -16,6 +16,8 @@ use lazuli_engine::sys::path_of;
 use super::{Error, Result, initramfs, unusable};
 use crate::sys;
 
+/// On a busy host the timer's ticks come late, and a kernel that checks them at boot panics.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check";
 const MAX_LINE_SIZE: u64 = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -103,7 +105,7 @@ impl Machine {
         let (console, writer) = std::io::pipe()?;
         let mut command = Command::new("qemu-system-x86_64");
         command.args(arguments.split(' ')).arg("-append");
-        command.arg(format!("console=ttyS0 quiet panic=-1 cryptomgr.notests {start}"));
+        command.arg(format!("{KERNEL_OPTIONS} {start}"));
         // In a group of its own, because Ctrl-C is for the guest's command.
         command.args(&self.qemu_arguments).process_group(0);
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
