@@ -126,22 +126,23 @@ impl IdMap {
 pub struct Namespace(File);
 
 impl Namespace {
-    /// Shows the folder `source` on `target`, read-only and with its owners shifted.
+    /// Shows the folder `source` on `target`, read-only, `nosuid` and with its owners shifted.
     pub fn bind(&self, source: &Path, target: &Path) -> Result<(), Error> {
-        self.copy(source).and_then(|copy| attach(copy, target)).map_err(Error::Mount)
+        let copy = self.copy(source, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID);
+        copy.and_then(|copy| attach(copy, target)).map_err(Error::Mount)
     }
 
     /// Shifts the owners of the mount on `path`. If that fails, it is unmounted.
     pub fn replace(&self, path: &Path) -> Result<(), Error> {
-        let copy = self.copy(path);
+        let copy = self.copy(path, libc::MOUNT_ATTR_RDONLY);
         let detached = rustix::mount::unmount(path, UnmountFlags::DETACH).map_err(io::Error::from);
         copy.and_then(|copy| detached.and_then(|()| attach(copy, path))).map_err(Error::Mount)
     }
 
-    fn copy(&self, source: &Path) -> io::Result<OwnedFd> {
+    fn copy(&self, source: &Path, attributes: u64) -> io::Result<OwnedFd> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let copy = rustix::mount::open_tree(CWD, source, flags)?;
-        sys::map_mount(copy.as_fd(), self.0.as_fd()).map(|()| copy)
+        sys::map_mount(copy.as_fd(), self.0.as_fd(), attributes).map(|()| copy)
     }
 }
 

@@ -36,10 +36,10 @@ pub fn child_in_user_namespace() -> io::Result<rustix::process::Pid> {
     rustix::process::Pid::from_raw(pid).ok_or_else(io::Error::last_os_error)
 }
 
-/// Makes a detached mount read-only, and shifts its owners as `namespace` does.
-pub fn map_mount(mount: BorrowedFd<'_>, namespace: BorrowedFd<'_>) -> io::Result<()> {
+/// Shifts a detached mount's owners as `namespace` does, and sets the `MOUNT_ATTR_*` of `attributes`.
+pub fn map_mount(mount: BorrowedFd<'_>, namespace: BorrowedFd<'_>, attributes: u64) -> io::Result<()> {
     let change = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_RDONLY,
+        attr_set: libc::MOUNT_ATTR_IDMAP | attributes,
         attr_clr: 0,
         propagation: rustix::mount::MountPropagationFlags::PRIVATE.bits().into(),
         userns_fd: namespace.as_raw_fd() as u64,

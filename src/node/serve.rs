@@ -38,6 +38,9 @@ pub struct Mount {
     image: ImageArgs,
     /// An existing folder
     dir: PathBuf,
+    /// Honour the image's setuid bits and file capabilities, for every user who can reach the mount
+    #[arg(long)]
+    suid: bool,
     #[command(flatten, next_help_heading = "Owner options")]
     ids: idmap::Arguments,
 }
@@ -45,8 +48,9 @@ pub struct Mount {
 impl Mount {
     pub fn run(self) -> Result<()> {
         let namespace = self.ids.idmap().map(|idmap| idmap.namespace()).transpose()?;
-        let mount =
-            mount::mount(&mut self.serving.open(&self.image)?, &self.dir, self.serving.options)?;
+        let setuid = if self.suid { mount::Setuid::Honoured } else { mount::Setuid::Ignored };
+        let options = mount::Options { setuid, ..self.serving.options };
+        let mount = mount::mount(&mut self.serving.open(&self.image)?, &self.dir, options)?;
         Ok(namespace.map_or(Ok(()), |namespace| namespace.replace(&mount.path))?)
     }
 }

@@ -7,6 +7,17 @@ use std::path::Path;
 use rustix::fs::CWD;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags};
 
+/// Whether a mount honours setuid bits and file capabilities.
+///
+/// An overlay above the mount decides that for itself, so containers keep both either way.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Setuid {
+    /// An image's author cannot give the host's users privileges.
+    #[default]
+    Ignored,
+    Honoured,
+}
+
 pub struct Context(OwnedFd);
 
 impl Context {
@@ -31,9 +42,10 @@ impl Context {
     }
 
     /// The mount, attached nowhere. An image's device nodes do not open the host's devices through it.
-    pub fn create(self) -> io::Result<OwnedFd> {
+    pub fn create(self, setuid: Setuid) -> io::Result<OwnedFd> {
         rustix::mount::fsconfig_create(&self.0)?;
-        let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NODEV;
+        let mut attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NODEV;
+        attributes.set(MountAttrFlags::MOUNT_ATTR_NOSUID, setuid == Setuid::Ignored);
         Ok(rustix::mount::fsmount(&self.0, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
     }
 }

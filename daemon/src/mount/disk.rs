@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-use super::{Error, Result, Transport, fuse, table, withdraw};
+use super::{Error, Result, Setuid, Transport, fuse, table, withdraw};
 use crate::service::OpenImage;
 use crate::service::protocol::{Access, Mount, View};
 
@@ -20,7 +20,7 @@ pub fn lazy_disk(image: &OpenImage, target: &Path) -> Result<()> {
             return Err(io::Error::other("it exists and is not an empty file"));
         }
         let access = Access { uid: file.uid(), gid: file.gid(), mode: file.mode() };
-        fuse::mount(image, &path, View::Disk(access))?;
+        fuse::mount(image, &path, View::Disk(access), Setuid::Ignored)?;
         let register = || {
             let device = table::at(&path)?.ok_or(io::ErrorKind::NotFound)?.device;
             let (path, reason) = (path.clone(), "a disk that fills on demand".into());

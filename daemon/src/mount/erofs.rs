@@ -7,13 +7,13 @@ use std::path::Path;
 
 use lazuli_engine::sys::path_of;
 
-use super::context::{self, Context};
+use super::context::{self, Context, Setuid};
 use super::{fuse, loop_device};
 use crate::service::OpenImage;
 use crate::service::protocol::View;
 
 /// Returns how it was done.
-pub fn mount(image: &OpenImage, target: &Path) -> io::Result<&'static str> {
+pub fn mount(image: &OpenImage, target: &Path, setuid: Setuid) -> io::Result<&'static str> {
     if !rustix::process::geteuid().is_root() {
         return Err(io::Error::other("it needs root"));
     }
@@ -21,7 +21,7 @@ pub fn mount(image: &OpenImage, target: &Path) -> io::Result<&'static str> {
     let blobs = &image.info.blobs;
     let is_pulled = blobs.iter().all(|blob| blob.complete.is_some());
     // Only EROFS's open files keep this mount alive, so the serving ends with the EROFS mount.
-    let served = if is_pulled { None } else { Some(fuse::detached(image, View::BlobFiles)?) };
+    let served = if is_pulled { None } else { Some(fuse::detached(image, View::BlobFiles, Setuid::Ignored)?) };
 
     let mut files = vec![File::open(&image.info.bootstrap)?];
     for (index, blob) in blobs.iter().enumerate() {
@@ -34,12 +34,12 @@ pub fn mount(image: &OpenImage, target: &Path) -> io::Result<&'static str> {
     // Reads of served files become asynchronous. And SIGKILL cuts a buffered read short, which
     // kernels before 7.0 pad with zeros for every later reader. Without the option, all reads are direct.
     _ = context.flag("directio");
-    let (mount, how) = match create(context, &files) {
+    let (mount, how) = match create(context, &files, setuid) {
         Ok(mount) => (mount, "the kernel reads files"),
         Err(_) => {
             let devices = files.iter().map(loop_device::attach).collect::<io::Result<Vec<_>>>()?;
             (
-                create(new_context()?, &devices)?,
+                create(new_context()?, &devices, setuid)?,
                 "the kernel reads loop devices, as it cannot read these files",
             )
         }
@@ -56,9 +56,9 @@ fn new_context() -> io::Result<Context> {
 }
 
 /// The first file is the bootstrap.
-fn create(context: Context, files: &[File]) -> io::Result<OwnedFd> {
+fn create(context: Context, files: &[File], setuid: Setuid) -> io::Result<OwnedFd> {
     for (index, file) in files.iter().enumerate() {
         context.option(if index == 0 { "source" } else { "device" }, path_of(file))?;
     }
-    context.create()
+    context.create(setuid)
 }

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use super::context::{self, Context};
+use super::context::{self, Context, Setuid};
 use crate::service::OpenImage;
 use crate::service::protocol::View;
 use lazuli_engine::socket::receive_fd;
@@ -15,7 +15,7 @@ use lazuli_engine::socket::receive_fd;
 pub const FILESYSTEM: &str = "fuse.lazuli";
 
 /// A served mount that is attached nowhere. It lasts while any file in it is open.
-pub fn detached(image: &OpenImage, view: View) -> io::Result<OwnedFd> {
+pub fn detached(image: &OpenImage, view: View, setuid: Setuid) -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let device = device
         .map_err(|error| io::Error::new(error.kind(), format!("cannot open /dev/fuse: {error}")))?;
@@ -31,14 +31,17 @@ pub fn detached(image: &OpenImage, view: View) -> io::Result<OwnedFd> {
     if !matches!(view, View::BlobFiles) {
         context.flag("default_permissions")?;
     }
-    let mount = context.create()?;
+    let mount = context.create(setuid)?;
     image.serve(view, device.into()).map_err(io::Error::other)?;
     Ok(mount)
 }
 
-pub fn mount(image: &OpenImage, target: &Path, view: View) -> io::Result<()> {
+pub fn mount(image: &OpenImage, target: &Path, view: View, setuid: Setuid) -> io::Result<()> {
     if rustix::process::geteuid().is_root() {
-        return context::attach(detached(image, view)?, target);
+        return context::attach(detached(image, view, setuid)?, target);
+    }
+    if setuid == Setuid::Honoured {
+        return Err(io::Error::other("--suid needs root"));
     }
     // Only its owner can enter this mount, and may read the whole image anyway. So permissions are not checked.
     let (ours, theirs) = UnixStream::pair()?;

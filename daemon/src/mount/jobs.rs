@@ -100,7 +100,7 @@ fn mount_disk(disk: &Path, tree: &Path) -> io::Result<()> {
     let device = loop_device::attach(&fs::File::open(disk)?)?;
     let (name, flags) = (
         fs::read_link(lazuli_engine::sys::path_of(&device))?,
-        MountFlags::RDONLY | MountFlags::NODEV,
+        MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID,
     );
     Ok(rustix::mount::mount(name, tree, "erofs", flags, None)?)
 }

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
+pub use self::context::Setuid;
 pub use self::disk::lazy_disk;
 pub(crate) use self::fscache::is_supported as supports_fscache;
 pub use self::private::run;
@@ -82,6 +83,8 @@ pub struct Options {
     /// Note exactly the pages that are read, for `lazuli trace`; reads are slower
     #[arg(long, conflicts_with = "transport")]
     pub record: bool,
+    #[arg(skip)]
+    pub setuid: Setuid,
 }
 
 impl Options {
@@ -98,7 +101,7 @@ pub(crate) fn pull(
     report: &mut dyn FnMut(Progress),
 ) -> Result<Progress> {
     // The kernel's files can be written only while they are mounted.
-    let mount = image.fscache.is_ok().then(|| fscache::detached(image)).transpose();
+    let mount = image.fscache.is_ok().then(|| fscache::detached(image, Setuid::Ignored)).transpose();
     let _mount = mount.map_err(|error| Error::Transport(Transport::Fscache, error))?;
     Ok(image.fetch_all(keep, report)?)
 }
@@ -127,7 +130,7 @@ fn attach(image: &OpenImage, target: &Path, options: Options, private: bool) -> 
     if path.to_str().is_none() {
         return Err(bad_target(io::Error::other("its name is not UTF-8")));
     }
-    let (transport, reason) = choose(image, &path, options.wanted())?;
+    let (transport, reason) = choose(image, &path, options)?;
     let register = || {
         let device = table::at(&path)
             .map_err(bad_target)?
@@ -145,16 +148,17 @@ fn attach(image: &OpenImage, target: &Path, options: Options, private: bool) -> 
 }
 
 /// Mounts with the transport that was asked for, or probes each by trying it.
-fn choose(image: &OpenImage, target: &Path, wanted: Transport) -> Result<(Transport, String)> {
+fn choose(image: &OpenImage, target: &Path, options: Options) -> Result<(Transport, String)> {
+    let wanted = options.wanted();
     let mut notes = Vec::new();
     for transport in [Transport::Fscache, Transport::Erofs, Transport::Fuse] {
         let mounted = match transport {
             _ if wanted != Transport::Auto && wanted != transport => continue,
-            Transport::Fscache => fscache::detached(image)
+            Transport::Fscache => fscache::detached(image, options.setuid)
                 .and_then(|mount| context::attach(mount, target))
                 .map(|()| "the kernel reads its own cache files"),
-            Transport::Erofs => erofs::mount(image, target),
-            _ => fuse::mount(image, target, View::Tree)
+            Transport::Erofs => erofs::mount(image, target, options.setuid),
+            _ => fuse::mount(image, target, View::Tree, options.setuid)
                 .map(|()| "the daemon answers for the whole tree"),
         };
         match mounted {
