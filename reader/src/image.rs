@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use lazuli_engine::Holder;
 use lazuli_engine::disk::Piece;
-use lazuli_engine::disk::link::{MAX_FAILED_LINKS, Purpose, RELINK_PATIENCE};
+use lazuli_engine::disk::link::{MAX_FAILED_LINKS, Purpose, Retries};
 use lazuli_engine::sys::map_immutable;
 use lazuli_rafs::{Bootstrap, Extent};
 use parking_lot::Mutex;
@@ -102,18 +102,20 @@ impl Image {
     }
 
     fn fetch(&self, piece: &Piece) -> io::Result<Vec<u8>> {
-        let start = Instant::now();
-        while start.elapsed() < RELINK_PATIENCE {
+        let mut retries = Retries::new(Instant::now());
+        loop {
             let Links(link, next) = self.newest();
             if let Some(answer) = link.fetch(piece) {
                 return answer;
+            }
+            if !retries.may_ask_again(Instant::now()) {
+                return Err(io::Error::other("the daemon dies again and again"));
             }
             let mut holder = self.holder.lock();
             if next.get().is_none() {
                 _ = next.set(Links(connect(&mut **holder)?, OnceLock::new()).into());
             }
         }
-        Err(io::Error::other("the daemon dies again and again"))
     }
 }
 

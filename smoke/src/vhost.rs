@@ -42,6 +42,7 @@ pub struct Driver {
     pub size: u64,
     memory: GuestMemoryMmap,
     inflight: Option<(VhostUserInflight, File)>,
+    wants_inflight: bool,
     frontend: Option<Frontend>,
 }
 
@@ -58,13 +59,19 @@ pub struct Queue {
 
 impl Driver {
     pub fn connect(socket: &Path, queues: u64) -> Result<Self> {
+        Self::connect_with(socket, queues, true)
+    }
+
+    /// Some VMMs ask for no in-flight region.
+    pub fn connect_with(socket: &Path, queues: u64, wants_inflight: bool) -> Result<Self> {
         let file = File::from(memfd_create("guest", MemfdFlags::CLOEXEC)?);
         file.set_len(queues * QUEUE_SIZE)?;
         let range =
             (GuestAddress(0), (queues * QUEUE_SIZE) as usize, Some(FileOffset::new(file, 0)));
         let memory = GuestMemoryMmap::from_ranges_with_files([range])?;
         let queues = (0..queues).map(|index| Queue::new(&memory, index)).collect::<Result<_>>()?;
-        let mut driver = Self { queues, size: 0, memory, inflight: None, frontend: None };
+        let mut driver =
+            Self { queues, size: 0, memory, inflight: None, wants_inflight, frontend: None };
         driver.reconnect(socket).map(|()| driver)
     }
 
@@ -72,7 +79,8 @@ impl Driver {
     pub fn reconnect(&mut self, socket: &Path) -> Result<()> {
         let frontend = self.frontend.insert(Frontend::connect(socket, self.queues.len() as u64)?);
         let features = frontend.get_features()? & FEATURES;
-        let wanted = Protocol::MQ | Protocol::CONFIG | Protocol::INFLIGHT_SHMFD;
+        let mut wanted = Protocol::MQ | Protocol::CONFIG;
+        wanted.set(Protocol::INFLIGHT_SHMFD, self.wants_inflight);
         let protocol = frontend.get_protocol_features()? & wanted;
         frontend.set_protocol_features(protocol)?;
         frontend.set_owner()?;
@@ -107,6 +115,17 @@ impl Driver {
             frontend.set_vring_enable(index, true)?;
         }
         // The answer shows that the server has taken in all of the above.
+        Ok(frontend.get_features().map(drop)?)
+    }
+
+    /// Stops each queue and starts it where it was, as a VMM does that pauses its guest.
+    pub fn pause_and_resume(&mut self) -> Result<()> {
+        let frontend = self.frontend.as_mut().context("there is no connection")?;
+        for (index, queue) in self.queues.iter().enumerate() {
+            let base = frontend.get_vring_base(index)?;
+            frontend.set_vring_base(index, base.try_into()?)?;
+            frontend.set_vring_kick(index, &queue.kick)?;
+        }
         Ok(frontend.get_features().map(drop)?)
     }
 }

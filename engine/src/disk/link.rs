@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lazuli_rafs::layout::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
@@ -19,8 +19,11 @@ use crate::socket;
 pub const MAX_READ: u32 = 32 << 20;
 pub const MAX_UNANSWERED: usize = 1 << 16;
 
-/// A read fails once daemons have been dying over it for this long, or none can be had this often in a row.
-pub const RELINK_PATIENCE: Duration = Duration::from_secs(60);
+/// A read fails once daemons have been dying over it, one right after another, for this long.
+const RELINK_PATIENCE: Duration = Duration::from_secs(60);
+/// A daemon that has had a read for this long did not die of it.
+const STEADY_TIME: Duration = Duration::from_secs(5);
+/// A read also fails if no daemon can be had this often in a row.
 pub const MAX_FAILED_LINKS: u8 = 10;
 /// The id of an [`Ask`] that only says what will be read, and gets no answer.
 pub const HINT: u32 = u32::MAX;
@@ -60,6 +63,29 @@ pub struct Answer {
     pub failed: u32,
 }
 
+/// Decides whether a read is asked again after its daemon was lost. Mere waiting never counts.
+#[derive(Debug, Clone, Copy)]
+pub struct Retries {
+    last_asked: Instant,
+    losing_since: Instant,
+}
+
+impl Retries {
+    /// The read is first asked for at `now`.
+    pub fn new(now: Instant) -> Self {
+        Self { last_asked: now, losing_since: now }
+    }
+
+    /// Notes that the daemon was lost at `now`, and returns whether to ask the next one.
+    pub fn may_ask_again(&mut self, now: Instant) -> bool {
+        if now - self.last_asked >= STEADY_TIME {
+            self.losing_since = now;
+        }
+        self.last_asked = now;
+        now - self.losing_since < RELINK_PATIENCE
+    }
+}
+
 /// The word of [`Offer::stored`] at which each part begins, and then the number of words.
 pub fn first_words(layout: &Layout) -> Vec<usize> {
     let ends = layout.parts.iter().scan(0, |words, part| {
@@ -84,5 +110,20 @@ impl Offer {
         let stored = next()?;
         let files = layout.parts.iter().map(|_| next()).collect::<io::Result<_>>()?;
         Ok(Self { layout, stored, files })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_deaths_in_quick_succession_end_a_read() {
+        let start = Instant::now();
+        let after = |seconds| start + Duration::from_secs(seconds);
+        let mut retries = Retries::new(start);
+        assert!((1..10).all(|hours| retries.may_ask_again(after(hours * 3600))));
+        let last = (36_000..37_000).find(|&seconds| !retries.may_ask_again(after(seconds)));
+        assert_eq!(last, Some(36_060));
     }
 }

@@ -103,9 +103,7 @@ impl Device {
 
     /// Once this returns, nothing more is written for that queue.
     fn stop(&mut self, index: u32) -> Result<&mut Ring> {
-        while self.upstream.is_waiting(index as usize) {
-            self.upstream.receive(&self.memory);
-        }
+        self.upstream.drain(index as usize, &self.memory);
         self.deliver();
         let ring = self.ring(index)?;
         ring.queue.set_ready(false);

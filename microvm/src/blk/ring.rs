@@ -20,7 +20,7 @@ pub struct Ring {
     inflight: Option<Inflight>,
     /// By head.
     is_taken: Vec<bool>,
-    /// Heads that an earlier server took.
+    /// These heads were taken and not answered, by an earlier server or before a stop.
     recovered: Vec<u16>,
     has_news: bool,
 }
@@ -55,6 +55,13 @@ impl Ring {
         if let Some(inflight) = &self.inflight {
             self.recovered = inflight.recover(used);
             queue.set_next_avail(used.wrapping_add(self.recovered.len() as u16));
+        } else {
+            // These heads were left unanswered when the queue stopped. They are void unless the
+            // VMM goes on from there, which a reset of the device does not.
+            self.recovered.extend((0..MAX_SIZE).filter(|&head| self.is_taken[usize::from(head)]));
+            if usize::from(queue.next_avail().wrapping_sub(used)) != self.recovered.len() {
+                self.recovered.clear();
+            }
         }
         self.is_taken.fill(false);
         queue.set_ready(true);
