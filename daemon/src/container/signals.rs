@@ -61,7 +61,18 @@ pub fn is_expected(process: &Path, signal: i32) -> bool {
         let call = fs::read_to_string(process.join("syscall")).unwrap_or_default();
         call.starts_with(&format!("{} ", libc::SYS_rt_sigtimedwait))
     };
-    planned() || waiting() || planned()
+    has_run_command(process) && (planned() || waiting() || planned())
+}
+
+/// Until its `execve` has read the program, the first process is runc's and has runc's handlers.
+fn has_run_command(process: &Path) -> bool {
+    /// `PF_FORKNOEXEC` of linux/sched.h.
+    const FORKED_WITHOUT_EXEC: u64 = 0x40;
+    let stat = fs::read(process.join("stat")).unwrap_or_default();
+    let stat = String::from_utf8_lossy(&stat);
+    // The flags are the seventh field after the name, which may hold any character.
+    let flags = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(6)?.parse().ok());
+    flags.is_none_or(|flags: u64| flags & FORKED_WITHOUT_EXEC == 0)
 }
 
 fn in_mask(process: &Path, names: &[&str], signal: i32) -> bool {

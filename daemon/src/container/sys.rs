@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
@@ -30,6 +31,7 @@ pub fn spawn_as_init(command: &mut Command) -> io::Result<Child> {
         }
         // Otherwise Ctrl-C would arrive twice: from the terminal and from us.
         process::setsid()?;
+        start_killer(&parent)?;
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         Ok(mount(c"proc", c"/proc", c"proc", flags, None)?)
     };
@@ -38,5 +40,27 @@ pub fn spawn_as_init(command: &mut Command) -> io::Result<Child> {
     unsafe {
         unshare_unsafe(UnshareFlags::NEWPID)?;
         command.pre_exec(prepare).spawn()
+    }
+}
+
+/// Starts a process that kills the rest of its PID namespace once `parent` has ended. Only the first
+/// process of a new namespace may call this.
+///
+/// The kernel does that when the first process exits, but only after it has closed its files. And
+/// it cannot close a pipe into which a process is splicing a file that waits for the registry.
+fn start_killer(parent: &OwnedFd) -> io::Result<()> {
+    // SAFETY: like fork, this copies the process. The copy only makes system calls, and exits.
+    unsafe {
+        match libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) {
+            0 => {}
+            1.. => return Ok(()),
+            _ => return Err(io::Error::last_os_error()),
+        }
+        libc::dup2(parent.as_raw_fd(), 0);
+        libc::syscall(libc::SYS_close_range, 1, u32::MAX, 0);
+        let mut ended = libc::pollfd { fd: 0, events: libc::POLLIN, revents: 0 };
+        while libc::poll(&raw mut ended, 1, -1) != 1 {}
+        libc::kill(-1, libc::SIGKILL);
+        libc::_exit(0)
     }
 }

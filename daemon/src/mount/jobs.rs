@@ -107,7 +107,10 @@ fn mount_disk(disk: &Path, tree: &Path) -> io::Result<()> {
 
 /// Containers keep what they have mounted. Nothing here descends into a mount.
 fn clear(folder: &Path) -> io::Result<()> {
-    for path in lazuli_engine::cache::children(folder) {
+    let mut paths = Vec::from_iter(lazuli_engine::cache::children(folder));
+    // The disk goes first, so that the daemon gives up on the reads which its EROFS still waits for.
+    paths.sort_by_key(|path| !path.ends_with(DISK));
+    for path in paths {
         while rustix::mount::unmount(&path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {
         }
         if path.ends_with(DISK) { fs::remove_file(path) } else { fs::remove_dir(path) }?;

@@ -101,7 +101,8 @@ pub(crate) fn pull(
     report: &mut dyn FnMut(Progress),
 ) -> Result<Progress> {
     // The kernel's files can be written only while they are mounted.
-    let mount = image.fscache.is_ok().then(|| fscache::detached(image, Setuid::Ignored)).transpose();
+    let mount =
+        image.fscache.is_ok().then(|| fscache::detached(image, Setuid::Ignored)).transpose();
     let _mount = mount.map_err(|error| Error::Transport(Transport::Fscache, error))?;
     Ok(image.fetch_all(keep, report)?)
 }
@@ -114,11 +115,14 @@ pub fn mount(image: &mut OpenImage, target: &Path, options: Options) -> Result<M
 }
 
 fn warm_pack(image: &OpenImage, root: &Path, options: Options) {
-    if image.info.pack.as_ref().is_some_and(|pack| pack.streamed && !options.record)
-        && let Ok(pack) = image.pack()
-    {
+    if let Some(pack) = pack_to_warm(image, options) {
         warm::warm(root, &pack);
     }
+}
+
+fn pack_to_warm(image: &OpenImage, options: Options) -> Option<lazuli_rafs::Trace> {
+    image.info.pack.as_ref().filter(|pack| pack.streamed && !options.record)?;
+    image.pack().ok()
 }
 
 fn attach(image: &OpenImage, target: &Path, options: Options, private: bool) -> Result<Mount> {

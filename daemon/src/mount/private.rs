@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Error, Options, Result, attach, warm_pack};
+use super::{Error, Options, Result, attach, pack_to_warm, warm};
 use crate::container::{self, Outcome, Settings, Until};
 use crate::service::{self, OpenImage};
 use lazuli_engine::cache::create_private_folder;
@@ -24,7 +24,12 @@ pub fn run(
     let mount = image.persist(|image| attach(image, &root, options, true))?;
     // Warming begins while runc sets up, and so stays ahead of the workload.
     std::thread::scope(|scope| {
-        scope.spawn(|| warm_pack(image, &mount.path, options));
+        scope.spawn(|| {
+            let pack = pack_to_warm(image, options)?;
+            let root = mount.path.clone();
+            // Nothing waits for this thread, since it may wait through an outage.
+            Some(std::thread::spawn(move || warm(&root, &pack)))
+        });
         Ok(container::run(&mount.path, &scratch, &config, settings, until)?)
     })
 }
