@@ -12,6 +12,7 @@ mod keeper;
 pub mod listener;
 pub mod mount;
 mod program;
+mod quarantine;
 pub mod service;
 pub mod snapshotter;
 mod sys;

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::OnceLock;
 
 /// Keeps descriptors that this process inherited from reaching its children.
 pub fn close_inherited_on_exec() {
@@ -19,9 +20,40 @@ pub fn adopt_from_systemd(count: usize) -> Vec<OwnedFd> {
 }
 
 /// Maps a part of a file in memory that one thread of one process uses at a time.
-pub fn map_exclusive(file: &File, offset: usize, len: usize) -> io::Result<memmap2::MmapMut> {
+pub fn map_exclusive(file: &OwnedFd, offset: usize, len: usize) -> io::Result<memmap2::MmapMut> {
     // SAFETY: only the folder's one daemon and its keeper have the file, and the keeper never maps it.
     unsafe { memmap2::MmapOptions::new().offset(offset as u64).len(len).map_mut(file) }
+}
+
+/// The file and the byte of [`write_on_crash`].
+static CRASH_MARK: OnceLock<(OwnedFd, u8)> = OnceLock::new();
+
+/// Writes `mark` at the start of `file` when this process aborts or faults. It then dies as usual.
+/// The same signals from another process write nothing.
+pub fn write_on_crash(file: OwnedFd, mark: u8) -> io::Result<()> {
+    extern "C" fn handle(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+        // SAFETY: the kernel passes a valid `info`, in which a signal from a process has its pid.
+        let is_own = unsafe { (*info).si_code > 0 || (*info).si_pid() == libc::getpid() };
+        if is_own && let Some((file, mark)) = CRASH_MARK.get() {
+            _ = rustix::io::pwrite(file, &[*mark], 0);
+        }
+        // SAFETY: a handler may call this. The default action is back, and ends the process.
+        unsafe { libc::raise(signal) };
+    }
+
+    _ = CRASH_MARK.set((file, mark));
+    // SAFETY: zeros are an empty mask and no flags.
+    let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+    action.sa_sigaction = handle as *const () as usize;
+    // A thread whose stack has overflowed runs the handler on its other stack.
+    action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESETHAND;
+    for signal in [libc::SIGABRT, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSEGV] {
+        // SAFETY: the handler takes no lock and allocates nothing.
+        if unsafe { libc::sigaction(signal, &raw const action, std::ptr::null_mut()) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
 }
 
 /// A child that has exited at once. Its new user namespace lasts until it is waited for.
@@ -37,7 +69,11 @@ pub fn child_in_user_namespace() -> io::Result<rustix::process::Pid> {
 }
 
 /// Shifts a detached mount's owners as `namespace` does, and sets the `MOUNT_ATTR_*` of `attributes`.
-pub fn map_mount(mount: BorrowedFd<'_>, namespace: BorrowedFd<'_>, attributes: u64) -> io::Result<()> {
+pub fn map_mount(
+    mount: BorrowedFd<'_>,
+    namespace: BorrowedFd<'_>,
+    attributes: u64,
+) -> io::Result<()> {
     let change = libc::mount_attr {
         attr_set: libc::MOUNT_ATTR_IDMAP | attributes,
         attr_clr: 0,

@@ -9,6 +9,7 @@ mod decoded;
 mod demand;
 pub mod disk;
 mod error;
+mod failure_log;
 mod files;
 mod flights;
 mod holder;
@@ -38,6 +39,7 @@ mod traces;
 pub use lazuli_registry::describe;
 
 pub use self::error::{Error, Result};
+pub use self::failure_log::FailureLog;
 pub use self::holder::{BlobState, Holder, PackSummary, Progress, Summary};
 pub use self::identity::{Identity, chain_id};
 pub use self::image::{Image, Uncached};

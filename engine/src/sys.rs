@@ -42,7 +42,7 @@ pub struct SharedWords(MmapRaw);
 
 impl SharedWords {
     /// The first `count` of them.
-    pub fn map(file: &File, count: usize) -> io::Result<Self> {
+    pub fn map(file: impl memmap2::MmapAsRawDesc, count: usize) -> io::Result<Self> {
         memmap2::MmapOptions::new().len(count * size_of::<u64>()).map_raw(file).map(Self)
     }
 }

@@ -153,6 +153,9 @@ impl Status {
                 status.mounts.len()
             )?;
             super::cache::print_images(out, &status)?;
+            for image in &status.set_aside {
+                writeln!(out, "\n{image}")?;
+            }
             for entry in &status.mounts {
                 let mount = &entry.mount;
                 let place = if mount.private {

@@ -56,7 +56,7 @@ pub struct Node {
 
 /// Unmounts when dropped.
 pub struct Mounted<'a> {
-    node: &'a Node,
+    pub node: &'a Node,
     pub path: PathBuf,
 }
 

@@ -6,9 +6,11 @@ mod common;
 mod containerd;
 mod limit;
 mod operations;
+mod outage;
 mod owners;
 mod packs;
 mod semantics;
+mod setuid;
 mod switching;
 
 use std::path::Path;

@@ -11,8 +11,10 @@ mod limits;
 mod load;
 mod outages;
 mod power;
+mod reopening;
 mod restarts;
 mod succession;
+mod waiting;
 
 /// How often to do something: in the long form, or else in the short one.
 fn times(full: usize, short: usize) -> usize {

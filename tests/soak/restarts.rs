@@ -80,7 +80,7 @@ fn kill_and_upgrade(transports: &[&str], kills: usize, upgrades: usize) {
 }
 
 /// Returns `false` in the guest, where the test then does its work.
-fn is_done_in(guest: impl FnOnce() -> Guest, test: &str) -> bool {
+pub fn is_done_in(guest: impl FnOnce() -> Guest, test: &str) -> bool {
     let is_host = std::env::var_os(GUEST).is_none();
     if is_host {
         let mut guest = guest();

@@ -108,7 +108,8 @@ impl Place {
         let mut image = Client::connect(&self.cache)?.open(request, transport)?;
         // A complete blob would be read without the daemon, and so prove less.
         image.info.blobs.iter_mut().for_each(|blob| blob.complete = None);
-        let mount = mount::mount(&mut image, &self.target, Options { transport, ..Options::default() })?;
+        let mount =
+            mount::mount(&mut image, &self.target, Options { transport, ..Options::default() })?;
         let read = fs::read_to_string(self.target.join("file"));
         mount::unmount(&self.target, &self.cache)?;
         match read? == CONTENT {

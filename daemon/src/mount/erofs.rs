@@ -21,7 +21,11 @@ pub fn mount(image: &OpenImage, target: &Path, setuid: Setuid) -> io::Result<&'s
     let blobs = &image.info.blobs;
     let is_pulled = blobs.iter().all(|blob| blob.complete.is_some());
     // Only EROFS's open files keep this mount alive, so the serving ends with the EROFS mount.
-    let served = if is_pulled { None } else { Some(fuse::detached(image, View::BlobFiles, Setuid::Ignored)?) };
+    let served = if is_pulled {
+        None
+    } else {
+        Some(fuse::detached(image, View::BlobFiles, Setuid::Ignored)?)
+    };
 
     let mut files = vec![File::open(&image.info.bootstrap)?];
     for (index, blob) in blobs.iter().enumerate() {

@@ -15,6 +15,11 @@ pub struct Entry {
 
 /// In the order of mounting, as the calling thread sees them.
 pub fn read() -> io::Result<Vec<Entry>> {
+    of_thread("/proc/thread-self".as_ref())
+}
+
+/// As [`read`], for the thread with this folder in /proc.
+pub fn of_thread(folder: &Path) -> io::Result<Vec<Entry>> {
     let parse = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
         let device = String::from_utf8_lossy(fields.nth(2)?).into_owned();
@@ -23,7 +28,7 @@ pub fn read() -> io::Result<Vec<Entry>> {
             String::from_utf8_lossy(fields.skip_while(|field| field != b"-").nth(1)?).into_owned();
         Some(Entry { device, escaped_path, filesystem })
     };
-    Ok(std::fs::read("/proc/thread-self/mountinfo")?
+    Ok(std::fs::read(folder.join("mountinfo"))?
         .split(|&byte| byte == b'\n')
         .filter_map(parse)
         .collect())

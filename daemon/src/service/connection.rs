@@ -11,9 +11,8 @@ use tokio::runtime::Handle;
 
 use super::protocol::{self, Hello, Listing, Opened, Request, Status};
 use super::server::Daemon;
-use super::{Error, Result};
+use super::{Error, Result, descriptors};
 use crate::mount::Transport;
-use crate::transport;
 use crate::transport::fscache::Served;
 
 struct Connection<'a> {
@@ -62,6 +61,7 @@ impl Connection<'_> {
                     mounts,
                     images,
                     cache,
+                    set_aside: self.daemon.quarantine.list(),
                 })
             }
             Request::Open(request, transport) => self.open(&request, transport),
@@ -88,8 +88,11 @@ impl Connection<'_> {
             }
             Request::Serve(view) => {
                 let (device, session) = (socket::receive_fd(self.socket)?, self.session()?.clone());
+                descriptors::check_reserve()?;
                 index_files(&session);
-                transport::serve_fuse(keeper, session, view, device, Box::new(users.subscribe()))
+                self.daemon
+                    .fuse
+                    .serve(session, view, device, Box::new(users.subscribe()))
                     .map_err(|error| Error::Refused(format!("cannot serve a mount: {error}")))?;
                 self.answer(())
             }
@@ -143,7 +146,9 @@ impl Connection<'_> {
     }
 
     fn open(&mut self, request: &OpenRequest, transport: Transport) -> Result<()> {
-        let Daemon { engine, fscache, users, .. } = self.daemon;
+        let Daemon { engine, fscache, quarantine, users, .. } = self.daemon;
+        Handle::current().block_on(quarantine.admit(&request.reference))?;
+        descriptors::check_reserve()?;
         let bound = match transport {
             Transport::Auto | Transport::Fscache => {
                 fscache.bind().map_err(|reason| lazuli_engine::describe(&reason))
@@ -160,6 +165,8 @@ impl Connection<'_> {
         let mut notices = Vec::new();
         let session =
             Arc::new(Handle::current().block_on(engine.open(request, backing, &mut notices))?);
+        let resolved = &session.ticket.request.reference;
+        Handle::current().block_on(quarantine.admit_resolved(&request.reference, resolved))?;
         notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         let served = bound.map(|bound| bound.serve(session.clone(), Box::new(users.subscribe())));
         let names = served.clone().map(|served| served.names.clone());

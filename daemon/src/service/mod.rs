@@ -3,12 +3,14 @@
 mod claim;
 mod client;
 mod connection;
+mod descriptors;
 mod images;
 mod launch;
 mod metrics;
 mod mounts;
 mod open_image;
 pub mod protocol;
+mod reopen;
 mod server;
 mod succession;
 
@@ -17,6 +19,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 pub use self::client::Client;
+pub(crate) use self::mounts::Mounts;
 pub use self::open_image::OpenImage;
 pub(crate) use self::server::Daemon;
 pub use self::server::{Role, serve};
@@ -40,6 +43,13 @@ pub enum Error {
     Upgrade(PathBuf, #[source] io::Error),
     #[error("cannot use the fscache transport: {0}")]
     Fscache(String),
+    #[error(
+        "the daemon has {open} of its {limit} file descriptors open, and keeps the rest for reads \
+         and restarts; unmount something, or restart it with a higher `ulimit -n` or LimitNOFILE"
+    )]
+    Descriptors { open: u64, limit: u64 },
+    #[error(transparent)]
+    SetAside(#[from] protocol::SetAside),
     #[error(transparent)]
     Cache(#[from] lazuli_engine::cache::Error),
     #[error(transparent)]

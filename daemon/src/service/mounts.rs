@@ -1,6 +1,6 @@
 //! The daemon's list of mounts. It is kept in the cache, because a mount of a pulled image outlives the daemon.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -30,7 +30,10 @@ struct Record {
 
 struct Entry {
     status: MountStatus,
+    session_id: u64,
     session: Weak<Session>,
+    /// An earlier daemon served the mount, and this one has yet to open its image.
+    is_reopening: bool,
     _pins: Vec<Pin>,
 }
 
@@ -39,29 +42,50 @@ impl Entry {
         // The session of a container's own mount lasts as long as the mount, and is pin enough.
         let files = record.files.iter().filter(|_| !record.status.mount.private);
         let pins = files.map(|file| cache.pin(file)).collect();
-        Self { status: record.status, session, _pins: pins }
+        let session_id = record.session;
+        Self { status: record.status, session_id, session, is_reopening: false, _pins: pins }
+    }
+
+    fn is_served(&self) -> bool {
+        self.is_reopening || self.session.strong_count() > 0
     }
 }
 
 impl Mounts {
-    /// `resumed` are those that this daemon has taken over from one that died.
-    pub fn new(cache: Arc<Cache>, resumed: Vec<Arc<Session>>) -> Self {
-        let resumed: HashMap<_, _> = resumed.into_iter().map(|s| (s.ticket.id, s)).collect();
+    pub fn new(cache: Arc<Cache>) -> Self {
+        Self { cache, entries: Mutex::default() }
+    }
+
+    /// Lists the mounts of earlier daemons. Those with the session ids of `reopening` will be served.
+    pub fn load(&self, reopening: &HashSet<u64>) {
         let entry = |stored: bytes::Bytes| {
             let record: Record = serde_json::from_slice(&stored).ok()?;
-            let session = resumed.get(&record.session).map(Arc::downgrade).unwrap_or_default();
-            Some(Entry::new(&cache, record, session))
+            let is_reopening = reopening.contains(&record.session);
+            Some(Entry { is_reopening, ..Entry::new(&self.cache, record, Weak::new()) })
         };
-        let entries = Mutex::new(cache.list(Shelf::Mounts).into_iter().filter_map(entry).collect());
-        let mounts = Self { entries, cache };
-        mounts.forget_gone();
-        mounts
+        self.entries.lock().extend(self.cache.list(Shelf::Mounts).into_iter().filter_map(entry));
+        self.forget_gone();
+    }
+
+    /// Says that the session with this id is open again, or cannot be.
+    pub fn finish_reopening(&self, id: u64, session: Option<&Arc<Session>>) {
+        for entry in self.entries.lock().iter_mut().filter(|entry| entry.session_id == id) {
+            entry.session = session.map(Arc::downgrade).unwrap_or_default();
+            entry.is_reopening = false;
+        }
+    }
+
+    /// The `MAJOR:MINOR` of the mount of the session with this id.
+    pub fn device_of(&self, id: u64) -> Option<String> {
+        let entries = self.entries.lock();
+        let entry = entries.iter().find(|entry| entry.session_id == id)?;
+        Some(entry.status.mount.device.clone())
     }
 
     pub fn add(&self, session: &Arc<Session>, mount: Mount) {
         // Device numbers are reused, so one that matches was an earlier mount's.
-        self.retain(|known, session| {
-            known.device != mount.device && (!known.private || session.strong_count() > 0)
+        self.retain(|known, is_served| {
+            known.device != mount.device && (!known.private || is_served)
         });
         let image = &session.image;
         let digest = image.manifest.descriptor.digest().to_string();
@@ -104,14 +128,14 @@ impl Mounts {
 
     pub fn forget_gone(&self) {
         let table = table::read().unwrap_or_default();
-        self.retain(|mount, session| {
-            session.strong_count() > 0 || table.iter().any(|entry| entry.is(mount))
-        });
+        self.retain(|mount, is_served| is_served || table.iter().any(|entry| entry.is(mount)));
     }
 
-    fn retain(&self, keep: impl Fn(&Mount, &Weak<Session>) -> bool) {
-        for gone in
-            self.entries.lock().extract_if(.., |entry| !keep(&entry.status.mount, &entry.session))
+    fn retain(&self, keep: impl Fn(&Mount, bool) -> bool) {
+        for gone in self
+            .entries
+            .lock()
+            .extract_if(.., |entry| !keep(&entry.status.mount, entry.is_served()))
         {
             self.cache.remove(Shelf::Mounts, &gone.status.mount.device);
         }

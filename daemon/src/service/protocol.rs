@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::images::ImageStatus;
 use crate::mount::Transport;
+pub use crate::quarantine::SetAside;
 pub use crate::transport::fscache::Names;
 pub use crate::transport::{Access, View};
 use lazuli_engine::OpenRequest;
@@ -95,6 +96,9 @@ pub struct Status {
     pub mounts: Vec<MountStatus>,
     pub images: Vec<ImageStatus>,
     pub cache: Spending,
+    /// The images that brought the daemon down, and are refused for now.
+    #[serde(default)]
+    pub set_aside: Vec<SetAside>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use lazuli_engine::cache::Cache;
-use lazuli_engine::{Engine, Keep, Runtimes, describe};
+use lazuli_engine::{Engine, Runtimes, describe};
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
@@ -19,11 +19,16 @@ use super::mounts::Mounts;
 use super::{Error, Result, claim, connection, metrics, socket_in, succession};
 use crate::config::{Config, Log};
 use crate::keeper::{self, Keeper};
+use crate::quarantine::Quarantine;
 use crate::snapshotter::{self, Snapshotter};
-use crate::transport::{self, fscache::Fscache};
+use crate::transport::{self, Fuse, fscache::Fscache};
 
 /// Long enough for the next command of a script to find the daemon and its connections.
 const LINGER: Duration = Duration::from_secs(2);
+/// Clients wait at most this long for an earlier daemon's mounts to be served again.
+const REOPENING_PATIENCE: Duration = Duration::from_secs(2);
+/// A new binary waits longer, since it can still give way to the old one if a mount fails.
+const UPGRADE_REOPENING_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -44,7 +49,9 @@ pub(crate) struct Daemon {
     pub folder: PathBuf,
     pub(super) launch: Launch,
     pub engine: Engine,
-    pub mounts: Mounts,
+    pub mounts: Arc<Mounts>,
+    pub quarantine: Quarantine,
+    pub fuse: Fuse,
     pub fscache: Fscache,
     pub keeper: Arc<Keeper>,
     pub snapshotter: OnceLock<Arc<Snapshotter>>,
@@ -120,29 +127,32 @@ impl Daemon {
         keeper: Arc<Keeper>,
         is_resumed: bool,
     ) -> io::Result<Arc<Self>> {
-        let (fscache, users) =
-            (Fscache::new(engine.cache.clone(), keeper.clone()), watch::Sender::new(()));
-        let keep = || Box::new(users.subscribe()) as Keep;
-        let (of_fuse, of_fscache) = tokio::join!(
-            transport::resume_fuse(&keeper, &engine, keep),
-            fscache.resume(&engine, keep)
-        );
-        let lost = Vec::from_iter(of_fuse.iter().filter_map(|outcome| outcome.clone().err()));
-        let sessions =
-            Vec::from_iter(of_fuse.into_iter().map(|outcome| outcome.ok()).chain(of_fscache?));
-        let has_lost_mounts = sessions.iter().any(Option::is_none);
-        if has_lost_mounts && keeper.fallback().is_some() {
-            return Err(io::Error::other("it cannot serve every mount"));
+        let mounts = Arc::new(Mounts::new(engine.cache.clone()));
+        let daemon = Arc::new(Self {
+            quarantine: Quarantine::open(&folder)?,
+            fuse: Fuse::new(keeper.clone(), mounts.clone()),
+            fscache: Fscache::new(engine.cache.clone(), keeper.clone()),
+            snapshotter: OnceLock::new(),
+            users: watch::Sender::new(()),
+            folder,
+            launch,
+            engine,
+            mounts,
+            keeper,
+        });
+        let can_go_back = daemon.keeper.fallback().is_some();
+        let patience = if can_go_back { UPGRADE_REOPENING_PATIENCE } else { REOPENING_PATIENCE };
+        let mut reopening = daemon.reopen_mounts()?;
+        for lost in reopening.failures_within(patience).await {
+            if can_go_back {
+                return Err(io::Error::other("it cannot serve every mount"));
+            }
+            daemon.give_up(&lost);
         }
-        lost.iter().for_each(|name| keeper.forget(name));
-        let mounts = Mounts::new(engine.cache.clone(), sessions.into_iter().flatten().collect());
-        let snapshotter = OnceLock::new();
-        let daemon =
-            Arc::new(Self { folder, launch, engine, mounts, fscache, keeper, snapshotter, users });
 
         let is_new_process = daemon.keeper.is_on_trial() && !is_resumed;
-        let may_give_up = is_new_process || daemon.keeper.fallback().is_some();
-        match daemon.start_services(has_lost_mounts).await {
+        let may_give_up = is_new_process || can_go_back;
+        match daemon.start_services().await {
             // Running containers matter more, and there is no earlier daemon to go back to.
             Err(error) if transport::has_mounts(&daemon.keeper) && !may_give_up => {
                 tracing::error!("serving only the mounts: {}", describe(&error));
@@ -150,6 +160,7 @@ impl Daemon {
             }
             other => other?,
         }
+        reopening.finish_in_background(daemon.clone());
         // Only now, since the snapshotter pins its bootstraps.
         daemon.engine.cache.set_limit(daemon.launch.config.cache.limit);
         let evicting = daemon.clone();
@@ -164,13 +175,12 @@ impl Daemon {
         Ok(daemon)
     }
 
-    async fn start_services(self: &Arc<Self>, has_lost_mounts: bool) -> io::Result<()> {
+    async fn start_services(self: &Arc<Self>) -> io::Result<()> {
         let config = &self.launch.config;
         if let Some(address) = config.metrics.listen {
             metrics::serve(self.clone(), address).await?;
         }
-        let started =
-            snapshotter::start(self, config, has_lost_mounts).map_err(io::Error::other)?;
+        let started = snapshotter::start(self, config).map_err(io::Error::other)?;
         started.into_iter().for_each(|started| _ = self.snapshotter.set(started));
         Ok(())
     }
@@ -236,6 +246,7 @@ impl Daemon {
 
     /// Stopping a foreground daemon takes no files from running containers.
     fn leave(&self, is_signalled: bool) -> Result<()> {
+        self.quarantine.note_orderly_exit();
         let flush = || self.engine.cache.flush();
         if self.keeper.uses_systemd() {
             // Only systemd knows whether this is a restart.

@@ -56,6 +56,7 @@ impl Daemon {
         }
         // What is not synced is only fetched again.
         _ = self.engine.cache.flush();
+        self.quarantine.note_orderly_exit();
         Ok(())
     }
 

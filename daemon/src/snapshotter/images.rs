@@ -39,8 +39,18 @@ fn kept_name(folder: &Path) -> String {
     format!("{SITES}{}", folder.display())
 }
 
-/// For when any of them may be dead.
-pub fn forget_sites(keeper: &Keeper) {
+/// Makes every image be mounted anew when it is next asked for, since one of the mounts is dead.
+pub fn forget_mounts(daemon: &crate::service::Daemon) {
+    forget_kept_mounts(&daemon.keeper);
+    let Some(snapshotter) = daemon.snapshotter.get() else { return };
+    // A site that is locked is being mounted or unmounted right now.
+    for mut site in snapshotter.sites.lock().values().filter_map(|site| site.try_lock()) {
+        site.image = None;
+    }
+}
+
+/// Keeps the next snapshotter from adopting any mount, since one of them may be dead.
+pub fn forget_kept_mounts(keeper: &Keeper) {
     keeper.list(SITES).iter().for_each(|(folder, _)| keeper.forget(&kept_name(folder.as_ref())));
 }
 

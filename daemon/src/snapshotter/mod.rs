@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use self::error::at;
 pub use self::error::{Error, Result};
 use self::images::Sites;
+pub(crate) use self::images::{forget_kept_mounts, forget_mounts};
 pub(crate) use self::store::VERSION as FORMAT;
 use self::store::{LazyImage, Store};
 use self::vault::Vault;
@@ -56,16 +57,9 @@ pub(crate) struct Snapshotter {
 }
 
 /// Returns once the socket listens, if one is configured. Needs a runtime's context.
-pub(crate) fn start(
-    daemon: &Arc<Daemon>,
-    config: &Config,
-    has_lost_mounts: bool,
-) -> Result<Option<Arc<Snapshotter>>> {
+pub(crate) fn start(daemon: &Arc<Daemon>, config: &Config) -> Result<Option<Arc<Snapshotter>>> {
     let (settings, cache, keeper) = (config.snapshotter.clone(), &daemon.folder, &daemon.keeper);
     grpc::close_others(keeper, &[&settings.socket, &settings.image_service]);
-    if has_lost_mounts {
-        images::forget_sites(keeper);
-    }
     let Some(socket) = &config.snapshotter.socket else { return Ok(None) };
     let root = create_root(&settings.root.clone().unwrap_or(cache.join("snapshotter")))?;
     let store = Store::open(&root.join("snapshots.redb"))?;

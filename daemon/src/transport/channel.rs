@@ -1,7 +1,6 @@
 //! Takes requests off a FUSE connection. A read of missing bytes waits as a task, so it holds up no other.
 
 use std::cell::RefCell;
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -13,12 +12,14 @@ use fuse_backend_rs::abi::fuse_abi::{
 use fuse_backend_rs::api::filesystem::{Entry, FileSystem};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
-use lazuli_engine::{Keep, Read, Session, Uncached};
+use lazuli_engine::{FailureLog, Keep, Read, Session, Uncached};
 use memmap2::MmapMut;
 use rustix::io::Errno;
 use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
 use vm_memory::ByteValued;
 
+use super::abandoned::{AbandonedReads, Requester};
 use super::journal::{self, Entry as Noted, Journal, Request};
 
 /// An image never changes.
@@ -41,12 +42,6 @@ pub trait Served: FileSystem + Clone + Send + Sync + 'static {
     fn to_read(&self, node: u64, offset: u64, size: u32) -> Read;
 }
 
-/// Logs the cause, since a reader only gets EIO.
-pub fn failed(error: impl std::error::Error) -> io::Error {
-    tracing::error!("a read failed: {}", lazuli_engine::describe(&error));
-    Errno::IO.into()
-}
-
 /// Node 0 says that the name does not exist.
 pub fn entry(node: u64, attr: Attr) -> Entry {
     Entry {
@@ -58,48 +53,65 @@ pub fn entry(node: u64, attr: Attr) -> Entry {
     }
 }
 
+/// A mounted FUSE device, and what serving it needs whatever it shows.
+pub struct Connection {
+    pub device: Arc<OwnedFd>,
+    pub journal: Arc<OwnedFd>,
+    pub failures: Arc<FailureLog>,
+    pub abandoned: Arc<AbandonedReads>,
+    /// An EROFS outlasts its readers until its reads are answered. FUSE ends its own at an unmount.
+    pub is_read_by_erofs: bool,
+    pub _keep: Keep,
+}
+
 struct Channel<F: Served> {
     filesystem: F,
     server: Server<F>,
-    device: Arc<OwnedFd>,
     journal: Journal,
-    _keep: Keep,
+    /// This is set when the kernel has ended the connection.
+    ended: SetOnce<()>,
+    connection: Connection,
 }
 
-/// First answers what an earlier daemon left in `journal`.
-pub fn serve<F: Served>(
-    filesystem: F,
-    device: Arc<OwnedFd>,
-    journal: File,
-    keep: Keep,
-) -> io::Result<()> {
-    let ((journal, mut waiting), server) =
-        (Journal::open(journal)?, Server::new(filesystem.clone()));
-    let channel = Arc::new(Channel { filesystem, server, device, journal, _keep: keep });
-    let threads = std::thread::available_parallelism()?.get().min(journal::SLOTS);
-    for first in 0..threads {
-        let slots = (first..journal::SLOTS).step_by(threads).map(|n| channel.journal.slot(n));
-        let (mut slots, waiting) =
-            (slots.collect::<io::Result<Vec<_>>>()?, std::mem::take(&mut waiting));
-        let (channel, runtime) = (channel.clone(), Handle::current());
-        std::thread::Builder::new().name("fuse".into()).spawn(move || {
-            let _context = runtime.enter();
-            waiting.into_iter().for_each(|(request, noted)| channel.read(request, Some(noted)));
-            slots.iter_mut().for_each(|slot| channel.empty(slot));
-            channel.run(slots.swap_remove(0));
-        })?;
+impl Connection {
+    /// Starts the threads that answer for `filesystem`. Needs a runtime's context.
+    pub fn serve<F: Served>(self, filesystem: F) -> io::Result<()> {
+        let (journal, mut inherited) = Journal::open(self.journal.clone())?;
+        let server = Server::new(filesystem.clone());
+        let ended = SetOnce::new();
+        let channel = Arc::new(Channel { filesystem, server, journal, ended, connection: self });
+        let threads = std::thread::available_parallelism()?.get().min(journal::SLOTS);
+        for first in 0..threads {
+            // An earlier daemon may have had more threads, so each slot is looked at by one of ours.
+            let slots = (first..journal::SLOTS).step_by(threads).map(|n| channel.journal.slot(n));
+            let mut slots = slots.collect::<io::Result<Vec<_>>>()?;
+            let inherited = std::mem::take(&mut inherited);
+            let channel = channel.clone();
+            let runtime = Handle::current();
+            std::thread::Builder::new().name("fuse".into()).spawn(move || {
+                let _context = runtime.enter();
+                for (request, noted) in inherited {
+                    channel.read(request, Some(noted));
+                }
+                slots.iter_mut().for_each(|slot| channel.empty(slot));
+                channel.run(slots.swap_remove(0));
+            })?;
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 impl<F: Served> Channel<F> {
     fn run(self: &Arc<Self>, mut slot: MmapMut) {
         loop {
-            match rustix::io::read(&self.device, &mut slot[..]) {
+            match rustix::io::read(&self.connection.device, &mut slot[..]) {
                 Ok(_) => self.empty(&mut slot),
                 // The request was withdrawn.
                 Err(Errno::INTR | Errno::NOENT | Errno::AGAIN) => {}
-                Err(Errno::NODEV | Errno::CONNABORTED) => return,
+                Err(Errno::NODEV | Errno::CONNABORTED) => {
+                    _ = self.ended.set(());
+                    return;
+                }
                 Err(error) => return tracing::error!("cannot read from FUSE: {error}"),
             }
         }
@@ -118,19 +130,43 @@ impl<F: Served> Channel<F> {
         slot[..size_of::<u32>()].fill(0);
     }
 
+    /// `noted` is the request's place in the journal, if an earlier daemon gave it one.
     fn read(self: &Arc<Self>, request: Request, noted: Option<Noted>) {
         let read = self.filesystem.to_read(request.node, request.offset, request.size);
-        let (begun, channel) = (self.filesystem.session().begin(&read), self.clone());
-        let finish = move |fetched, noted: Option<Noted>| {
-            channel.answer_read(request.unique, &read, fetched);
-            noted.into_iter().for_each(|noted| channel.journal.answered(noted));
+        let fetching = match self.filesystem.session().begin(&read) {
+            Ok(Some(fetching)) => fetching,
+            ready => {
+                self.answer_read(request.unique, &read, ready.map(|_| Uncached::default()));
+                return noted.into_iter().for_each(|noted| self.journal.answered(noted));
+            }
         };
-        match begun {
-            Ok(Some(fetching)) => match noted.or_else(|| self.journal.note(request)) {
-                None => finish(Handle::current().block_on(fetching), None),
-                noted => _ = tokio::spawn(async move { finish(fetching.await, noted) }),
-            },
-            ready => finish(ready.map(|_| Uncached::default()), noted),
+        let channel = self.clone();
+        let answering = async move {
+            tokio::select! {
+                biased;
+                fetched = fetching => channel.answer_read(request.unique, &read, fetched),
+                () = channel.abandonment(request) => channel.fail(request.unique),
+            }
+        };
+        // With the table full, the request is safe only while it stays in this thread's slot.
+        let Some(noted) = noted.or_else(|| self.journal.note(request)) else {
+            return Handle::current().block_on(answering);
+        };
+        let channel = self.clone();
+        tokio::spawn(async move {
+            answering.await;
+            channel.journal.answered(noted);
+        });
+    }
+
+    /// Returns once nobody waits for the request any more.
+    async fn abandonment(&self, request: Request) {
+        let session = self.filesystem.session().ticket.id;
+        let erofs_session = self.connection.is_read_by_erofs.then_some(session);
+        let requester = Requester { thread: request.thread, erofs_session };
+        tokio::select! {
+            _ = self.ended.wait() => {}
+            () = self.connection.abandoned.wait(requester) => {}
         }
     }
 
@@ -139,7 +175,7 @@ impl<F: Served> Channel<F> {
         REPLY.with_borrow_mut(|reply| {
             let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(message));
             if let (Ok(reader), Ok(writer)) =
-                (reader, FuseDevWriter::new(self.device.as_raw_fd(), reply))
+                (reader, FuseDevWriter::new(self.connection.device.as_raw_fd(), reply))
             {
                 _ = self.server.handle_message(reader, writer.into(), None, None);
             }
@@ -153,16 +189,18 @@ impl<F: Served> Channel<F> {
             let (header, data) = reply.split_at_mut(size_of::<OutHeader>());
             let len = header.len() + read.copy(image, &fetched.map_err(io::Error::other)?, data)?;
             header.copy_from_slice(OutHeader { len: len as u32, error: 0, unique }.as_slice());
-            _ = rustix::io::write(&self.device, &reply[..len]);
+            _ = rustix::io::write(&self.connection.device, &reply[..len]);
             io::Result::Ok(())
         });
-        answered.unwrap_or_else(|error| self.refuse(unique, error));
+        if let Err(error) = answered {
+            self.connection.failures.report(&error);
+            self.fail(unique);
+        }
     }
 
-    fn refuse(&self, unique: u64, cause: impl std::error::Error) {
-        failed(cause);
+    fn fail(&self, unique: u64) {
         let header = OutHeader { len: size_of::<OutHeader>() as u32, error: -libc::EIO, unique };
-        _ = rustix::io::write(&self.device, header.as_slice());
+        _ = rustix::io::write(&self.connection.device, header.as_slice());
     }
 }
 
@@ -171,5 +209,5 @@ fn parse_read(message: &mut [u8]) -> Option<Request> {
     let header =
         reader.read_obj::<InHeader>().ok().filter(|header| header.opcode == Opcode::Read as u32)?;
     let ReadIn { offset, size, .. } = reader.read_obj().ok()?;
-    Some(Request { unique: header.unique, node: header.nodeid, offset, size })
+    Some(Request { unique: header.unique, node: header.nodeid, offset, size, thread: header.pid })
 }

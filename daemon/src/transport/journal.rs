@@ -7,6 +7,8 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use lazuli_engine::sys::{SharedWords, memory_file};
@@ -31,6 +33,8 @@ pub struct Request {
     pub node: u64,
     pub offset: u64,
     pub size: u32,
+    /// The thread that asked, or 0 if it is not known. It is stored above the size, in one word.
+    pub thread: u32,
 }
 
 /// A request's place in the table.
@@ -38,7 +42,7 @@ pub struct Request {
 pub struct Entry(usize);
 
 pub struct Journal {
-    file: File,
+    file: Arc<OwnedFd>,
     words: SharedWords,
     free: Mutex<Vec<usize>>,
 }
@@ -51,16 +55,17 @@ impl Journal {
     }
 
     /// Also returns the reads that an earlier daemon left waiting.
-    pub fn open(file: File) -> io::Result<(Self, Vec<(Request, Entry)>)> {
+    pub fn open(file: Arc<OwnedFd>) -> io::Result<(Self, Vec<(Request, Entry)>)> {
         let (words, mut free, mut waiting) =
-            (SharedWords::map(&file, ENTRIES * ENTRY_WORDS)?, Vec::new(), Vec::new());
+            (SharedWords::map(&*file, ENTRIES * ENTRY_WORDS)?, Vec::new(), Vec::new());
         for entry in 1..=words[0].load(Acquire) as usize {
             let [unique, node, offset, size] =
                 std::array::from_fn(|word| words[entry * ENTRY_WORDS + word].load(Acquire));
+            let thread = (size >> 32) as u32;
+            let request = Request { unique, node, offset, size: size as u32, thread };
             match unique {
                 0 => free.push(entry),
-                _ => waiting
-                    .push((Request { unique, node, offset, size: size as u32 }, Entry(entry))),
+                _ => waiting.push((request, Entry(entry))),
             }
         }
         Ok((Self { file, words, free: Mutex::new(free) }, waiting))
@@ -78,7 +83,8 @@ impl Journal {
             self.words[0].fetch_update(Release, Acquire, next).ok().map(|used| used as usize + 1)
         };
         let entry = self.free.lock().pop().or_else(unused)?;
-        let values = [request.unique, request.node, request.offset, request.size.into()];
+        let thread_and_size = u64::from(request.thread) << 32 | u64::from(request.size);
+        let values = [request.unique, request.node, request.offset, thread_and_size];
         // The number last, since it makes the entry count.
         for (word, value) in
             self.words[entry * ENTRY_WORDS..][..ENTRY_WORDS].iter().zip(values).rev()
@@ -100,9 +106,10 @@ mod tests {
 
     #[test]
     fn the_next_daemon_finds_what_has_no_answer_and_overwrites_none_of_it() {
-        let file = Journal::new_file().unwrap();
-        let open = || Journal::open(file.try_clone().unwrap()).unwrap();
-        let read = |unique| Request { unique, node: unique + 1, offset: unique << 33, size: 7 };
+        let file = Arc::new(OwnedFd::from(Journal::new_file().unwrap()));
+        let open = || Journal::open(file.clone()).unwrap();
+        let read =
+            |unique| Request { unique, node: unique + 1, offset: unique << 33, size: 7, thread: 5 };
         let waiting = || Vec::from_iter(open().1.into_iter().map(|(request, _)| request));
 
         let (first, _) = open();

@@ -1,27 +1,32 @@
 //! The serving side of the transports: thin translations of a kernel protocol into reads of a session.
 
+mod abandoned;
 mod blob_files;
 mod channel;
 mod disk_file;
 pub mod fscache;
 mod journal;
+mod threads;
 mod tree;
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-use lazuli_engine::cache::Backing;
-use lazuli_engine::{Engine, Keep, Session, Ticket};
+use lazuli_engine::{FailureLog, Keep, Session, Ticket};
 use serde::{Deserialize, Serialize};
 
+use self::abandoned::AbandonedReads;
+use self::blob_files::BlobFiles;
+use self::channel::Connection;
 pub use self::disk_file::Access;
+use self::disk_file::DiskFile;
 use self::journal::Journal;
+use self::tree::Tree;
 use crate::keeper::{Keeper, Kept};
+use crate::service::Mounts;
 
-/// Before a connection's name with the keeper, which holds its device and its journal.
+/// The keeper holds each connection's device and journal under a name with this prefix.
 const CONNECTIONS: &str = "fuse/";
 
 /// What a FUSE connection shows.
@@ -35,67 +40,95 @@ pub enum View {
     Disk(Access),
 }
 
-/// Lets the keeper close a connection that has ended.
-struct Entrusted(Arc<Keeper>, String);
+/// Serves the daemon's FUSE connections.
+pub(crate) struct Fuse {
+    keeper: Arc<Keeper>,
+    abandoned: Arc<AbandonedReads>,
+}
 
-impl Drop for Entrusted {
+/// A connection as the keeper holds it.
+pub(crate) struct KeptConnection {
+    name: String,
+    /// The device, and the journal.
+    descriptors: [Arc<OwnedFd>; 2],
+    pub ticket: Ticket,
+    view: View,
+}
+
+/// Makes the keeper close a connection once it has ended.
+struct ForgetOnDrop {
+    keeper: Arc<Keeper>,
+    name: String,
+}
+
+impl Drop for ForgetOnDrop {
     fn drop(&mut self) {
-        self.0.forget(&self.1);
+        self.keeper.forget(&self.name);
     }
 }
 
-/// Answers the kernel on `device`, which is mounted, until it is unmounted. Needs a runtime's context.
-pub fn serve_fuse(
-    keeper: &Arc<Keeper>,
-    session: Arc<Session>,
-    view: View,
-    device: OwnedFd,
-    keep: Keep,
-) -> io::Result<()> {
-    let name = format!("{CONNECTIONS}{}-{}", session.ticket.id, device.as_raw_fd());
-    let descriptors = [device, Journal::new_file()?.into()].map(Arc::new);
-    keeper.keep(&name, Kept::new(descriptors.clone(), (&session.ticket, view)));
-    start(session, view, descriptors, Box::new((Entrusted(keeper.clone(), name), keep)))?;
-    keeper.start()
-}
+impl Fuse {
+    pub fn new(keeper: Arc<Keeper>, mounts: Arc<Mounts>) -> Self {
+        Self { keeper, abandoned: AbandonedReads::new(mounts) }
+    }
 
-/// Takes over the connections that the keeper holds. One that cannot be served gives its name there.
-pub async fn resume_fuse(
-    keeper: &Arc<Keeper>,
-    engine: &Engine,
-    keep: impl Fn() -> Keep,
-) -> Vec<Result<Arc<Session>, String>> {
-    let resume = async |(name, kept): (String, Kept)| {
-        let name = format!("{CONNECTIONS}{name}");
-        let (descriptors, (ticket, view)): (_, (Ticket, _)) = kept.open().or(Err(&name))?;
-        let session = engine.reopen(&ticket, Backing::Own).await.ok_or(&name)?;
-        let keep = Box::new((Entrusted(keeper.clone(), name.clone()), keep()));
-        let started = start(session.clone(), view, descriptors, keep);
-        started
-            .inspect_err(|error| tracing::error!("cannot serve a mount again: {error}"))
-            .or(Err(name))?;
-        Ok(session)
-    };
-    join_all(keeper.list(CONNECTIONS).into_iter().map(resume)).await
+    /// Answers the kernel on `device`, which is mounted, until it is unmounted. Needs a runtime's context.
+    pub fn serve(
+        &self,
+        session: Arc<Session>,
+        view: View,
+        device: OwnedFd,
+        keep: Keep,
+    ) -> io::Result<()> {
+        let ticket = session.ticket.clone();
+        let name = format!("{CONNECTIONS}{}-{}", ticket.id, device.as_raw_fd());
+        let descriptors = [device, Journal::new_file()?.into()].map(Arc::new);
+        self.keeper.keep(&name, Kept::new(descriptors.clone(), (&ticket, view)));
+        self.resume(&KeptConnection { name, descriptors, ticket, view }, session, keep)?;
+        self.keeper.start()
+    }
+
+    /// The connections that an earlier daemon served.
+    pub fn kept(&self) -> io::Result<Vec<KeptConnection>> {
+        let open = |(name, kept): (String, Kept)| {
+            let (descriptors, (ticket, view)) = kept.open()?;
+            Ok(KeptConnection { name: format!("{CONNECTIONS}{name}"), descriptors, ticket, view })
+        };
+        self.keeper.list(CONNECTIONS).into_iter().map(open).collect()
+    }
+
+    /// First answers what an earlier daemon left in the journal. Needs a runtime's context.
+    pub fn resume(
+        &self,
+        kept: &KeptConnection,
+        session: Arc<Session>,
+        keep: Keep,
+    ) -> io::Result<()> {
+        let [device, journal] = kept.descriptors.clone();
+        let forget = ForgetOnDrop { keeper: self.keeper.clone(), name: kept.name.clone() };
+        let failures = Arc::new(FailureLog::new(session.reference.clone()));
+        let connection = Connection {
+            device,
+            journal,
+            failures: failures.clone(),
+            abandoned: self.abandoned.clone(),
+            is_read_by_erofs: !matches!(kept.view, View::Tree),
+            _keep: Box::new((forget, keep)),
+        };
+        match kept.view {
+            View::BlobFiles => connection.serve(BlobFiles(session)),
+            View::Disk(access) => connection.serve(DiskFile::new(session, access)?),
+            View::Tree => connection.serve(Tree { session, failures }),
+        }
+    }
+
+    /// Closes a connection that cannot be served, so that its readers get errors and do not wait.
+    pub fn close(&self, kept: &KeptConnection) {
+        self.keeper.forget(&kept.name);
+    }
 }
 
 /// Whether a mount would end with the keeper.
 pub fn has_mounts(keeper: &Keeper) -> bool {
     [CONNECTIONS, fscache::OBJECTS].iter().any(|prefix| !keeper.list(prefix).is_empty())
-}
-
-fn start(
-    session: Arc<Session>,
-    view: View,
-    [device, journal]: [Arc<OwnedFd>; 2],
-    keep: Keep,
-) -> io::Result<()> {
-    let journal = File::from(journal.try_clone()?);
-    match view {
-        View::BlobFiles => channel::serve(blob_files::BlobFiles(session), device, journal, keep),
-        View::Disk(access) => {
-            channel::serve(disk_file::DiskFile::new(session, access)?, device, journal, keep)
-        }
-        View::Tree => channel::serve(tree::Tree(session), device, journal, keep),
-    }
 }

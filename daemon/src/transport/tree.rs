@@ -13,11 +13,14 @@ use lazuli_rafs::Inode;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
 use rustix::io::Errno;
 
-use super::channel::{FOREVER, Served, entry, failed};
-use lazuli_engine::{Read, Session};
+use super::channel::{FOREVER, Served, entry};
+use lazuli_engine::{FailureLog, Read, Session};
 
 #[derive(Clone)]
-pub struct Tree(pub Arc<Session>);
+pub struct Tree {
+    pub session: Arc<Session>,
+    pub failures: Arc<FailureLog>,
+}
 
 fn attr(inode: &Inode<'_>) -> Attr {
     let (time, nanos) = (inode.mtime.cast_unsigned(), inode.mtime_nanos);
@@ -42,9 +45,17 @@ fn attr(inode: &Inode<'_>) -> Attr {
 }
 
 impl Tree {
+    /// Logs the cause, since a reader only gets EIO.
+    fn failed(&self) -> impl Fn(lazuli_rafs::Error) -> io::Error {
+        |error| {
+            self.failures.report(&error);
+            Errno::IO.into()
+        }
+    }
+
     /// From node to nid and back. They are the same, except that FUSE's root has a fixed number.
     fn swap_root(&self, number: u64) -> u64 {
-        match self.0.image.bootstrap.root_nid() {
+        match self.session.image.bootstrap.root_nid() {
             root if number == root => ROOT_ID,
             root if number == ROOT_ID => root,
             _ => number,
@@ -52,7 +63,7 @@ impl Tree {
     }
 
     fn inode(&self, node: u64) -> io::Result<Inode<'_>> {
-        self.0.image.bootstrap.inode(self.swap_root(node)).map_err(failed)
+        self.session.image.bootstrap.inode(self.swap_root(node)).map_err(self.failed())
     }
 
     fn entry(&self, nid: u64) -> io::Result<Entry> {
@@ -68,7 +79,7 @@ impl Tree {
         mut add: impl FnMut(DirEntry<'_>) -> io::Result<usize>,
     ) -> io::Result<()> {
         for found in self.inode(node)?.entries_from(offset) {
-            let found = found.map_err(failed)?;
+            let found = found.map_err(self.failed())?;
             if add(DirEntry {
                 ino: found.nid,
                 offset: found.next,
@@ -99,7 +110,7 @@ fn fitting<T>(
 
 impl Served for Tree {
     fn session(&self) -> &Arc<Session> {
-        &self.0
+        &self.session
     }
 
     fn to_read(&self, node: u64, offset: u64, size: u32) -> Read {
@@ -122,7 +133,7 @@ impl FileSystem for Tree {
     }
 
     fn lookup(&self, _: &Context, parent: u64, name: &CStr) -> io::Result<Entry> {
-        match self.inode(parent)?.lookup(name.to_bytes()).map_err(failed)? {
+        match self.inode(parent)?.lookup(name.to_bytes()).map_err(self.failed())? {
             Some(found) => self.entry(found.nid),
             None => Ok(entry(0, Attr::default())),
         }
@@ -133,7 +144,7 @@ impl FileSystem for Tree {
     }
 
     fn readlink(&self, _: &Context, node: u64) -> io::Result<Vec<u8>> {
-        Ok(self.inode(node)?.symlink_target().map_err(failed)?.to_vec())
+        Ok(self.inode(node)?.symlink_target().map_err(self.failed())?.to_vec())
     }
 
     /// This answer makes the kernel stop asking, and keep a file's pages between opens.
@@ -182,15 +193,19 @@ impl FileSystem for Tree {
         name: &CStr,
         room: u32,
     ) -> io::Result<GetxattrReply> {
-        let xattrs = self.inode(node)?.xattrs().map_err(failed)?;
+        let xattrs = self.inode(node)?.xattrs().map_err(self.failed())?;
         let found =
             xattrs.iter().find(|xattr| xattr.is_named(name.to_bytes())).ok_or(Errno::NODATA)?;
         fitting(found.value.to_vec(), room, GetxattrReply::Count, GetxattrReply::Value)
     }
 
     fn listxattr(&self, caller: &Context, node: u64, room: u32) -> io::Result<ListxattrReply> {
-        let names =
-            self.inode(node)?.xattrs().map_err(failed)?.into_iter().map(|xattr| xattr.name());
+        let names = self
+            .inode(node)?
+            .xattrs()
+            .map_err(self.failed())?
+            .into_iter()
+            .map(|xattr| xattr.name());
         // As other filesystems do, since only root may read them.
         let visible = names.filter(|name| caller.uid == 0 || !name.starts_with(b"trusted."));
         fitting(

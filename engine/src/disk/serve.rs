@@ -18,7 +18,7 @@ use super::Layout;
 use super::link::{Answer, Ask, HINT, MAX_READ, MAX_UNANSWERED, Offer, Purpose, first_words};
 use crate::cache::DataFile;
 use crate::sys::{memory_file, path_of};
-use crate::{Image, Keep, Read, Session, Uncached, describe};
+use crate::{FailureLog, Image, Keep, Read, Session, Uncached, describe};
 
 /// How stale the reader's list of stored pages may be.
 const REFRESH: Duration = Duration::from_millis(250);
@@ -110,7 +110,7 @@ impl Link {
         }
     }
 
-    /// `tasks` end with the link.
+    /// `tasks` end when the reader hangs up, so no read waits for a reader that is gone.
     fn listen(&self, ready: &mpsc::Sender<Ready>, mut tasks: JoinSet<()>) {
         let (mut asks, room) =
             (BufReader::new(&self.socket), Arc::new(Semaphore::new(MAX_UNANSWERED)));
@@ -131,7 +131,7 @@ impl Link {
             match self.session.begin(&Read::Disk(self.layout.clone(), ask.offset..end)) {
                 Ok(Some(fetching)) => {
                     let ready = ready.clone();
-                    tokio::spawn(async move { _ = ready.send((ask, fetching.await, permit)) });
+                    tasks.spawn(async move { _ = ready.send((ask, fetching.await, permit)) });
                 }
                 begun => _ = ready.send((ask, begun.map(|_| Uncached::default()), permit)),
             }
@@ -140,6 +140,7 @@ impl Link {
 
     fn answer(&self, ready: &mpsc::Receiver<Ready>) -> io::Result<()> {
         let (image, mut message) = (&self.session.image, Vec::new());
+        let failures = FailureLog::new(self.session.reference.clone());
         for (ask, fetched, permit) in ready {
             message.resize(size_of::<Answer>() + ask.len as usize, 0);
             let data = &mut message[size_of::<Answer>()..];
@@ -147,10 +148,9 @@ impl Link {
                 .map_err(io::Error::other)
                 .and_then(|uncached| self.layout.copy(image, &uncached, ask.offset, data));
             if let Err(error) = &copied {
-                let cause = describe(error);
-                tracing::error!("a read failed: {cause}");
+                failures.report(error);
                 message.truncate(size_of::<Answer>());
-                message.extend(cause.as_bytes());
+                message.extend(describe(error).as_bytes());
             }
             let (header, content) = message.split_at_mut(size_of::<Answer>());
             let (len, failed) = (content.len() as u32, copied.is_err().into());

@@ -4,16 +4,17 @@
 
 mod bind;
 pub mod message;
+mod mounts;
 mod object;
 mod served;
 mod server;
 
 use std::io::{self, PipeWriter};
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -24,8 +25,8 @@ pub use self::server::OBJECTS;
 use self::server::{Note, Server};
 use crate::keeper::{Keeper, Kept};
 use lazuli_engine::cache::kernel::Device;
-use lazuli_engine::cache::{self, Backing, Cache};
-use lazuli_engine::{Engine, Keep, Session, Ticket};
+use lazuli_engine::cache::{self, Cache};
+use lazuli_engine::{Keep, Session, Ticket};
 
 /// The device's name with the keeper. Its note is the domain, and whether it can `restore`.
 const DEVICE: &str = "fscache/device";
@@ -55,6 +56,42 @@ impl Running {
 /// A bound device. It stays so while the daemon has a client or a mount.
 pub struct Bound(Arc<Server>);
 
+/// A mount of an earlier daemon's. Its reads wait until it is resumed or dropped.
+pub struct KeptMount {
+    server: Weak<Server>,
+    /// The id of its bootstrap's object.
+    object: u32,
+    fsid: String,
+    pub ticket: Ticket,
+}
+
+impl KeptMount {
+    /// Serves the mount from `session`. Needs a runtime's context.
+    pub fn resume(&self, session: Arc<Session>, keep: Keep) {
+        let Some(server) = self.server.upgrade() else { return };
+        let names = Names { domain: server.domain.clone(), fsid: self.fsid.clone() };
+        // The bootstrap's object takes this over, unless it was unmounted meanwhile.
+        let _served = server.mounts.add(|_| Served::new(names, session, keep));
+        server.match_inherited_objects();
+    }
+
+    /// Keeps later daemons from trying to serve the mount.
+    pub fn give_up(&self) {
+        let Some(server) = self.server.upgrade() else { return };
+        if let Some(object) = server.objects.lock().get(&self.object) {
+            server.keep(self.object, object, None);
+        }
+    }
+}
+
+impl Drop for KeptMount {
+    fn drop(&mut self) {
+        if let Some(server) = self.server.upgrade() {
+            server.mounts.reopening.fetch_sub(1, Ordering::Release);
+        }
+    }
+}
+
 impl Fscache {
     pub fn new(cache: Arc<Cache>, keeper: Arc<Keeper>) -> Self {
         Self { cache, keeper, running: Mutex::default() }
@@ -75,47 +112,44 @@ impl Fscache {
     }
 
     fn server(&self, device: Device, domain: String) -> Arc<Server> {
-        let (cache, keeper) = (self.cache.clone(), self.keeper.clone());
-        let (mounts, objects) = Default::default();
-        Arc::new(Server { device, domain, cache, keeper, mounts, objects })
+        Arc::new(Server {
+            device,
+            domain,
+            cache: self.cache.clone(),
+            keeper: self.keeper.clone(),
+            mounts: Arc::default(),
+            objects: Mutex::default(),
+        })
     }
 
-    /// Takes over what the keeper holds of a daemon that died, and returns its sessions.
-    pub async fn resume(
-        &self,
-        engine: &Engine,
-        keep: impl Fn() -> Keep,
-    ) -> io::Result<Vec<Option<Arc<Session>>>> {
+    /// Takes over the device of a daemon that is gone, and returns its mounts. Needs a runtime's context.
+    pub fn resume(&self) -> io::Result<Vec<KeptMount>> {
         let Some(kept) = self.keeper.get(DEVICE) else { return Ok(Vec::new()) };
         let ([device], (domain, _)): (_, (_, bool)) = kept.open()?;
-        let (server, mark) =
-            (self.server(Device(device), domain), || self.cache.kernel.continue_use());
+        let server = self.server(Device(device), domain);
+        let mark = || self.cache.kernel.continue_use();
         let make_room = |_| self.cache.evict(Some(&server.device), || mark().is_ok());
         mark().or_else(|error| make_room(error).and_then(|_| mark())).map_err(io::Error::other)?;
-        let (mut objects, began) = (Vec::new(), Instant::now());
+
+        let mut mounts = Vec::new();
+        let began = Instant::now();
         for (id, kept) in self.keeper.list(OBJECTS) {
             let ([descriptor], note): (_, Note) = kept.open()?;
             let id: u32 = id.parse().map_err(io::Error::other)?;
-            // One whose OPEN had no answer must be closed, or the kernel cannot repeat the OPEN.
-            match wait_for_file(&descriptor, || began.elapsed() > RESUME_PATIENCE) {
-                true => objects.push((id, descriptor, note)),
-                false => server.close(id),
+            // An object whose OPEN had no answer must be closed, or the kernel cannot repeat the OPEN.
+            if !wait_for_file(&descriptor, || began.elapsed() > RESUME_PATIENCE) {
+                server.close(id);
+                continue;
+            }
+            server.objects.lock().insert(id, Object::new(descriptor, note.key.clone()));
+            if let Some(ticket) = note.image {
+                server.mounts.reopening.fetch_add(1, Ordering::Release);
+                let server = Arc::downgrade(&server);
+                mounts.push(KeptMount { server, object: id, fsid: note.key, ticket });
             }
         }
         self.keeper.catch_up();
-        objects.sort_by_key(|(id, ..)| *id);
-
-        let images =
-            objects.iter().filter_map(|(.., note)| Some((&note.key, note.image.as_ref()?)));
-        let reopen = async |(fsid, ticket): (&String, &Ticket)| {
-            let names = Names { domain: server.domain.clone(), fsid: fsid.clone() };
-            Some(Served::new(names, engine.reopen(ticket, Backing::Kernel).await?, keep()))
-        };
-        let mounts = join_all(images.map(reopen)).await;
-        server.mounts.lock().extend(mounts.iter().flatten().map(Arc::downgrade));
-        for (id, descriptor, note) in objects {
-            server.add(id, Object::new(descriptor, server.content(&note.key)));
-        }
+        mounts.sort_by_key(|mount| mount.object);
 
         let restored = server.device.restore();
         *self.running.lock() = Some(start(server)?);
@@ -123,9 +157,10 @@ impl Fscache {
             // Readers whose requests were lost would wait for ever. This way they get an error.
             tracing::error!("this kernel cannot repeat requests, so fscache's mounts end: {error}");
             self.unbind(|| true).map_err(io::Error::other)?;
-            return Ok(vec![None]);
+            crate::snapshotter::forget_kept_mounts(&self.keeper);
+            mounts.clear();
         }
-        Ok(mounts.iter().map(|served| Some(served.as_ref()?.session.clone())).collect())
+        Ok(mounts)
     }
 
     /// Whether mounts would end with this process, because the kernel cannot repeat requests.
@@ -165,18 +200,21 @@ impl Fscache {
 impl Bound {
     /// Prepares for one mount of a session. Needs a runtime's context.
     pub fn serve(&self, session: Arc<Session>, keep: Keep) -> Arc<Served> {
-        let mut mounts = self.0.mounts.lock();
-        mounts.retain(|served| served.strong_count() > 0);
-        // An fsid mounts once. The lowest free one most likely has its file already.
-        let taken: Vec<_> = mounts.iter().filter_map(std::sync::Weak::upgrade).collect();
-        // The number leads, because the mount's name in /sys is cut at 36 bytes and must be unique.
+        let server = &self.0;
         let fingerprint = served::fingerprint(&session.image);
-        let fsid = first_free(
-            |number| format!("{number}-{fingerprint}"),
-            |fsid| taken.iter().any(|served| served.names.fsid == fsid),
-        );
-        let served = Served::new(Names { domain: self.0.domain.clone(), fsid }, session, keep);
-        mounts.push(Arc::downgrade(&served));
+        // A mount of an earlier daemon's has its fsid even if it is not served.
+        let open_keys = Vec::from_iter(server.objects.lock().values().map(|open| open.key.clone()));
+        let served = server.mounts.add(|others| {
+            let is_taken = |fsid: &str| {
+                others.iter().any(|other| other.names.fsid == fsid)
+                    || open_keys.iter().any(|key| key == fsid)
+            };
+            // An fsid mounts once. The lowest free one most likely has its file already.
+            // The number leads, because the mount's name in /sys is cut at 36 bytes and must be unique.
+            let fsid = first_free(|number| format!("{number}-{fingerprint}"), is_taken);
+            Served::new(Names { domain: server.domain.clone(), fsid }, session, keep)
+        });
+        server.match_inherited_objects();
         served
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use lazuli_engine::cache::kernel::{KernelFile, Pages};
-use lazuli_engine::{Image, Keep, Session};
+use lazuli_engine::{FailureLog, Image, Keep, Session};
 
 /// The first holds all device slots.
 const BOOTSTRAP_PIECE_PAGES: u32 = 256;
@@ -25,6 +25,7 @@ pub struct Served {
     pub names: Names,
     pub session: Arc<Session>,
     pub(super) bootstrap: Arc<KernelFile>,
+    pub(super) failures: FailureLog,
     _starting: JoinSet<()>,
     _keep: Keep,
 }
@@ -50,7 +51,8 @@ impl Served {
             _ = prefetching.image.attached().await;
             prefetching.start_prefetch(JoinSet::new());
         });
-        Arc::new(Self { names, session, bootstrap, _starting: starting, _keep: keep })
+        let failures = FailureLog::new(session.reference.clone());
+        Arc::new(Self { names, session, bootstrap, failures, _starting: starting, _keep: keep })
     }
 
     /// The position and file of the blob that the kernel knows as `key`.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, PipeReader};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lazuli_rafs::layout::BLOCK_SIZE;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::message::{self, Message, Request};
+use super::mounts::DomainMounts;
 use super::object::{Content, Object};
-use super::served::Served;
 use crate::keeper::{Keeper, Kept};
 use crate::sys;
 use lazuli_engine::Ticket;
@@ -41,8 +41,7 @@ pub struct Server {
     pub domain: String,
     pub cache: Arc<Cache>,
     pub keeper: Arc<Keeper>,
-    /// Oldest first.
-    pub mounts: Mutex<Vec<Weak<Served>>>,
+    pub mounts: Arc<DomainMounts>,
     pub objects: Mutex<HashMap<u32, Arc<Object>>>,
 }
 
@@ -96,18 +95,24 @@ impl Server {
             Request::Close => self.close(object),
             Request::Read(bytes) => {
                 if let Some(object) = self.objects.lock().get(&object) {
-                    tokio::spawn(object.clone().read(id, bytes, self.mounts()));
+                    tokio::spawn(object.clone().read(id, bytes, self.mounts.clone()));
                 }
             }
         }
     }
 
-    pub fn mounts(&self) -> Vec<Arc<Served>> {
-        self.mounts.lock().iter().filter_map(Weak::upgrade).collect()
+    /// Gives their content to the inherited objects that a mount now has. Needs a runtime's context.
+    pub fn match_inherited_objects(&self) {
+        let objects = Vec::from_iter(self.objects.lock().values().cloned());
+        for object in objects.into_iter().filter(|object| !object.has_content()) {
+            if let Some(content) = self.content(&object.key) {
+                object.set_content(content);
+            }
+        }
     }
 
-    pub fn content(&self, key: &str) -> Option<Content> {
-        self.mounts().into_iter().find_map(|served| match served.blob(key) {
+    fn content(&self, key: &str) -> Option<Content> {
+        self.mounts.list().into_iter().find_map(|served| match served.blob(key) {
             Some((blob, _)) => Some(Content::Blob(served.session.image.blobs[blob].store.clone())),
             None => (served.names.fsid == key).then_some(Content::Bootstrap(served)),
         })
@@ -125,23 +130,24 @@ impl Server {
             Content::Bootstrap(served) => Some(served.session.ticket.clone()),
             Content::Blob(_) => None,
         };
-        let object = Object::new(descriptor.clone(), Some(content));
-        let Some(file) = object.file() else { return self.device.opened(request, None) };
-        let note = Note { key: file.key.clone(), image };
-        self.keeper.keep(&format!("{OBJECTS}{id}"), Kept::new([descriptor], note));
+        let Some(file) = content.file() else { return self.device.opened(request, None) };
+        let object = Object::new(descriptor, file.key.clone());
+        self.keep(id, &object, image);
         self.device.opened(request, Some(u64::from(file.pages) * BLOCK_SIZE))?;
-        self.add(id, object);
+        self.objects.lock().insert(id, object.clone());
+        object.set_content(content);
         Ok(())
     }
 
-    pub fn add(&self, id: u32, object: Arc<Object>) {
-        self.objects.lock().insert(id, object.clone());
-        object.prepare();
+    /// Gives the keeper an object. The next daemon reopens `image`.
+    pub fn keep(&self, id: u32, object: &Object, image: Option<Ticket>) {
+        let note = Note { key: object.key.clone(), image };
+        self.keeper.keep(&format!("{OBJECTS}{id}"), Kept::new([object.descriptor.clone()], note));
     }
 
     pub fn close(&self, id: u32) {
-        self.keeper.forget(&format!("{OBJECTS}{id}"));
         let object = self.objects.lock().remove(&id);
+        self.keeper.forget(&format!("{OBJECTS}{id}"));
         object.inspect(|object| object.close());
     }
 
