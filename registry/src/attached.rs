@@ -5,13 +5,12 @@ use serde_json::{Value, json};
 use crate::document::{parse_bounded_json, parse_json};
 use crate::oci::{Descriptor, Digest, MediaType};
 use crate::remote::Remote;
-use crate::repository::Store;
 use crate::{Document, Error, Repository, Result};
 
 impl Repository {
     /// What another tag of this repository names. Layouts and archives are not searched.
     pub async fn find_tag(&self, tag: &str) -> Result<Option<Document>> {
-        let Store::Remote(remote) = &self.store else { return Ok(None) };
+        let Some(remote) = self.backend.as_registry() else { return Ok(None) };
         let reference = format!("{}:{tag}", self.reference().repository()).parse()?;
         match remote.resolve(&reference).await {
             Err(error) if error.is_not_found() => Ok(None),
@@ -26,7 +25,7 @@ impl Repository {
 
     /// The manifests that say they are about `subject`. Anyone who may push here can add one.
     pub async fn referrers(&self, subject: &Digest) -> Result<Vec<Descriptor>> {
-        let Store::Remote(remote) = &self.store else { return Ok(Vec::new()) };
+        let Some(remote) = self.backend.as_registry() else { return Ok(Vec::new()) };
         let pages = match remote.referrers(subject).await? {
             Some(pages) => pages,
             None => Vec::from_iter(self.find_tag(&fallback_tag(subject)).await?),
@@ -71,10 +70,8 @@ impl Repository {
     }
 
     fn registry(&self) -> Result<&Remote> {
-        match &self.store {
-            Store::Remote(remote) => Ok(remote),
-            Store::Local(_) => Err(Error::unusable(self.reference(), "it is not in a registry")),
-        }
+        let registry = self.backend.as_registry();
+        registry.ok_or_else(|| Error::unusable(self.reference(), "it is not in a registry"))
     }
 }
 

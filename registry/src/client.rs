@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::Backend;
 use crate::local::Local;
 use crate::reference::Place;
 use crate::remote::{Hosts, Remote, SpoolSpace, TemporaryFolder};
-use crate::repository::Store;
 use crate::{CredentialProviders, Proxies, Reference, Repository, Result};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
@@ -87,14 +87,14 @@ impl Client {
     }
 
     fn repository(&self, reference: &Reference, access: Access) -> Result<Repository> {
-        let store = match &reference.place {
+        let backend: Arc<dyn Backend> = match &reference.place {
             Place::Registry { host, name } => {
-                Store::Remote(Arc::new(Remote::open(&self.hosts, host, name, access)?))
+                Arc::new(Arc::new(Remote::open(&self.hosts, host, name, access)?))
             }
             Place::Local { format, path } => {
-                Store::Local(Arc::new(Local::new(*format, path, reference.tag(), access)?))
+                Arc::new(Arc::new(Local::new(*format, path, reference.tag(), access)?))
             }
         };
-        Ok(Repository::new(reference.clone(), store))
+        Ok(Repository::new(reference.clone(), backend))
     }
 }

@@ -4,6 +4,7 @@
 //! behaves the same whether the image lies in a registry, a folder or a tar file.
 
 mod attached;
+mod backend;
 mod body;
 mod client;
 mod digest;
@@ -14,6 +15,7 @@ mod platform;
 mod reference;
 mod remote;
 mod repository;
+mod source;
 mod upload;
 
 pub use oci_spec::image as oci;
@@ -33,4 +35,5 @@ pub use remote::{
     read_toml,
 };
 pub use repository::{Lane, Repository};
+pub use source::BlobSource;
 pub use upload::Upload;

@@ -4,12 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 
-use crate::digest::{check_digest, check_limit, check_size};
-use crate::local::{Local, unblock};
+use crate::backend::Backend;
+use crate::digest::{check_digest, check_limit};
+use crate::local::unblock;
 use crate::oci::{Descriptor, Digest, MediaType};
-use crate::remote::{Download, Remote};
-use crate::{Body, Document, Error, Hasher, MAX_MANIFEST_SIZE, Reference, Result, Upload, sha256};
+use crate::{
+    BlobSource, Body, Document, Error, Hasher, MAX_MANIFEST_SIZE, Reference, Result, Upload, sha256,
+};
 
 /// Who waits for a request. Each lane has its own connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,40 +22,31 @@ pub enum Lane {
     Background,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Store {
-    Remote(Arc<Remote>),
-    Local(Arc<Local>),
-}
-
 /// The manifests and blobs at one [`Reference`]. Clones are cheap and share everything.
 #[derive(Clone, Debug)]
 pub struct Repository {
     reference: Arc<Reference>,
-    pub(crate) store: Store,
+    pub(crate) backend: Arc<dyn Backend>,
 }
 
 impl Repository {
-    pub(crate) fn new(reference: Reference, store: Store) -> Self {
-        Self { reference: Arc::new(reference), store }
+    pub(crate) fn new(reference: Reference, backend: Arc<dyn Backend>) -> Self {
+        Self { reference: Arc::new(reference), backend }
     }
 
+    /// The name that this was opened by.
     pub fn reference(&self) -> &Reference {
         &self.reference
     }
 
     /// Whether this is a layout or an archive.
     pub fn is_local(&self) -> bool {
-        matches!(self.store, Store::Local(_))
+        self.reference.is_local()
     }
 
     /// Fetches what the reference names now. Gives up early on a registry that is down.
     pub async fn resolve(&self) -> Result<Document> {
-        let pinned = self.reference.digest().cloned();
-        let document = match &self.store {
-            Store::Remote(remote) => remote.resolve(&self.reference).await?,
-            Store::Local(local) => local.run(move |local| local.resolve(pinned.as_ref())).await?,
-        };
+        let document = self.backend.resolve(&self.reference).await?;
         if let Some(expected) = self.reference.digest() {
             check_digest(expected, document.descriptor.digest().clone())?;
         }
@@ -62,9 +56,9 @@ impl Repository {
     /// Fetches and verifies a manifest that an index lists.
     pub async fn manifest(&self, descriptor: &Descriptor) -> Result<Document> {
         check_limit(descriptor, MAX_MANIFEST_SIZE)?;
-        let bytes = match &self.store {
-            Store::Remote(remote) => remote.manifest(descriptor).await?,
-            Store::Local(_) => self.read_blob(descriptor, MAX_MANIFEST_SIZE).await?,
+        let bytes = match self.backend.as_registry() {
+            Some(registry) => registry.manifest(descriptor).await?,
+            None => self.read_blob(descriptor, MAX_MANIFEST_SIZE).await?,
         };
         Ok(Document { descriptor: descriptor.clone(), bytes })
     }
@@ -79,15 +73,7 @@ impl Repository {
 
     /// Streams a whole blob. Its size is checked; checking its digest is left to the caller.
     pub async fn blob(&self, descriptor: &Descriptor) -> Result<Body> {
-        let (digest, size) = (descriptor.digest(), descriptor.size());
-        match &self.store {
-            Store::Remote(remote) => Download::whole(remote, digest, size).await.map(Body::remote),
-            Store::Local(local) => {
-                let extent = local.find(digest).await?;
-                check_size(digest, size, extent.len())?;
-                Ok(Body::local(extent))
-            }
-        }
+        self.backend.blob(descriptor).await
     }
 
     /// Streams exactly these bytes of a blob, unverified.
@@ -95,34 +81,24 @@ impl Repository {
         if range.start > range.end {
             return Err(Error::unusable(digest, format!("the range {range:?} runs backwards")));
         }
-        match &self.store {
-            Store::Remote(remote) => {
-                Download::part(remote, digest, range, lane).await.map(Body::remote)
-            }
-            Store::Local(local) => local.find(digest).await?.slice(digest, range).map(Body::local),
-        }
+        self.backend.range(digest, range, lane).await
     }
 
     /// Drops the redirect and the spooled copy kept for a blob. Call it when bytes proved wrong.
     pub fn forget(&self, digest: &Digest) {
-        if let Store::Remote(remote) = &self.store {
-            remote.forget(digest);
-        }
+        self.backend.forget(digest);
     }
 
     /// Opens connections ahead of need. Failures are left for real requests to report.
     pub async fn warm(&self, lane: Lane, connections: usize) {
-        if let Store::Remote(remote) = &self.store {
-            remote.warm(lane, connections).await;
+        if let Some(registry) = self.backend.as_registry() {
+            registry.warm(lane, connections).await;
         }
     }
 
+    /// Whether the blob is there.
     pub async fn has_blob(&self, digest: &Digest) -> Result<bool> {
-        let found = match &self.store {
-            Store::Remote(remote) => remote.probe_blob(digest).await,
-            Store::Local(local) => local.find(digest).await.map(drop),
-        };
-        match found {
+        match self.backend.probe_blob(digest).await {
             Err(error) if error.is_not_found() => Ok(false),
             other => other.map(|()| true),
         }
@@ -130,8 +106,8 @@ impl Repository {
 
     /// Asks the registry to link a blob from another of its repositories. False if it will not.
     pub async fn mount_blob(&self, descriptor: &Descriptor, from: &Self) -> Result<bool> {
-        match (&self.store, &from.store) {
-            (Store::Remote(to), Store::Remote(from)) => to.mount(descriptor.digest(), from).await,
+        match (self.backend.as_registry(), from.backend.as_registry()) {
+            (Some(to), Some(from)) => to.mount(descriptor.digest(), from).await,
             _ => Ok(false),
         }
     }
@@ -140,17 +116,14 @@ impl Repository {
     pub async fn put_blob(&self, media_type: MediaType, bytes: Bytes) -> Result<Descriptor> {
         let Document { descriptor, bytes } = unblock(|| Document::new(media_type, bytes)).await;
         if !self.has_blob(descriptor.digest()).await? {
-            match &self.store {
-                Store::Remote(remote) => remote.put_blob(descriptor.digest(), bytes).await?,
-                Store::Local(local) => local.put(descriptor.digest(), bytes).await?,
-            }
+            self.backend.put_blob(descriptor.digest(), bytes).await?;
         }
         Ok(descriptor)
     }
 
     /// Starts a blob whose digest is not known yet.
     pub async fn upload(&self) -> Result<Upload> {
-        Upload::start(&self.store).await
+        self.backend.upload().await
     }
 
     /// Brings a blob over in the cheapest way: not at all, by a mount, or as a verified stream.
@@ -171,11 +144,7 @@ impl Repository {
 
     /// Stores a manifest under its digest alone.
     pub async fn put_manifest(&self, document: &Document) -> Result<()> {
-        let digest = document.descriptor.digest();
-        match &self.store {
-            Store::Remote(remote) => remote.put_manifest(digest.as_ref(), document).await,
-            Store::Local(local) => local.put(digest, document.bytes.clone()).await,
-        }
+        self.backend.put_manifest(document).await
     }
 
     /// Stores a manifest and points the reference's tag at it, in one step.
@@ -185,15 +154,21 @@ impl Repository {
             let reason = format!("the new image has the digest {digest}; name a tag instead");
             return Err(Error::unusable(&self.reference, reason));
         }
-        match &self.store {
-            Store::Remote(remote) => {
-                remote.put_manifest(self.reference.tag().unwrap_or(digest.as_ref()), document).await
-            }
-            Store::Local(local) => {
-                self.put_manifest(document).await?;
-                let descriptor = document.descriptor.clone();
-                local.run(move |local| local.tag(&descriptor)).await
-            }
-        }
+        self.backend.put_tag(&self.reference, document).await
+    }
+}
+
+impl BlobSource for Repository {
+    fn range<'a>(
+        &'a self,
+        digest: &'a Digest,
+        range: Range<u64>,
+        lane: Lane,
+    ) -> BoxFuture<'a, Result<Body>> {
+        Box::pin(Self::range(self, digest, range, lane))
+    }
+
+    fn forget(&self, digest: &Digest) {
+        Self::forget(self, digest);
     }
 }

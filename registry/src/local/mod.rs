@@ -1,6 +1,7 @@
 //! Images on this machine's disks: OCI layouts and the two kinds of archive.
 
 mod archive;
+mod backend;
 mod docker;
 mod extent;
 mod index;
@@ -19,6 +20,7 @@ pub(crate) use self::staged::Staged;
 
 use self::archive::Archive;
 use self::index::Index;
+
 use crate::client::Access;
 use crate::digest::{check_digest, check_size};
 use crate::oci::{Descriptor, Digest};

@@ -1,10 +1,11 @@
 //! Registries that speak the OCI distribution protocol.
 //!
-//! Each layer uses only the one below it: [`Download`] and [`Session`] move blobs, [`Remote`]
+//! Each layer uses only the one below it: `Download` and `Session` move blobs, [`Remote`]
 //! authorizes, `Host` picks the scheme and follows redirects, and `Transport` owns the sockets.
 //! A mirror is one more [`Remote`], which `mirrors` asks before the origin.
 
 mod auth;
+mod backend;
 mod credentials;
 mod download;
 mod endpoints;
@@ -33,9 +34,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use url::Url;
 
-pub(crate) use self::download::Download;
 pub(crate) use self::host::Hosts;
-pub(crate) use self::push::Session;
 
 pub use self::auth::Challenge;
 pub use self::credentials::{Credential, PullSecrets};
