@@ -2,51 +2,38 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry::{Occupied, Vacant};
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rustix::fs::{Dev, FileType, Mode, OFlags, RawMode, major, minor};
-use rustix::io::Errno;
+use rustix::fs::FileType;
 
 use crate::entry::{Attributes, Entry, Kind, Source, clean_path, device_number};
 use crate::error::{Error, Fault};
+use crate::walk::{HostFile, Walk, file_id};
 use crate::xattrs;
-
-/// The kernel's bound on an xattr's value and on a list of names.
-const XATTR_BUFFER: usize = 1 << 16;
 
 #[derive(Debug)]
 pub struct Folder {
-    root: PathBuf,
-    /// Paths below the root that are still to come, last first.
-    pending: Vec<PathBuf>,
+    walk: Walk,
     /// The first path of each inode that has several.
     linked: HashMap<(u64, u64), Box<[u8]>>,
+    /// What is left of the last regular file.
     file: Option<io::Take<File>>,
-    buffer: Vec<u8>,
 }
 
 impl Folder {
     pub fn new(root: &Path) -> Self {
-        Self {
-            // The trailing slash follows a root that is itself a symlink.
-            root: root.join(""),
-            pending: vec![PathBuf::new()],
-            linked: HashMap::new(),
-            file: None,
-            buffer: vec![0; XATTR_BUFFER],
-        }
+        Self { walk: Walk::new(root), linked: HashMap::new(), file: None }
     }
 
-    fn open(&mut self, relative: &Path, host: &Path) -> Result<Entry, Fault> {
-        let path = clean_path(relative.as_os_str().as_bytes())?;
-        let metadata = fs::symlink_metadata(host)?;
-        let file_type = FileType::from_raw_mode(metadata.mode() as RawMode);
-        if metadata.nlink() > 1 && !metadata.is_dir() {
-            match self.linked.entry((metadata.dev(), metadata.ino())) {
+    fn open(&mut self, file: &HostFile) -> Result<Entry, Fault> {
+        let path = clean_path(file.relative_path.as_os_str().as_bytes())?;
+        let metadata = &file.metadata;
+        if file.is_hard_linked() {
+            match self.linked.entry(file_id(metadata)) {
                 Occupied(first) => {
                     let link = Kind::HardLink(first.get().clone());
                     return Entry::new(path, link, Attributes::default());
@@ -54,67 +41,39 @@ impl Folder {
                 Vacant(slot) => drop(slot.insert(path.clone())),
             }
         }
-        let kind = match file_type {
-            FileType::Directory => {
-                let children = fs::read_dir(host)?.map(|child| Ok(child?.file_name()));
-                let mut names = children.collect::<io::Result<Vec<_>>>()?;
-                names.sort_unstable();
-                self.pending.extend(names.iter().rev().map(|name| relative.join(name)));
-                Kind::Directory
-            }
+        let kind = match file.file_type() {
+            FileType::Directory => Kind::Directory,
             FileType::RegularFile => {
-                self.file = Some(open_unchanged(host, &metadata)?.take(metadata.len()));
+                self.file = Some(file.open()?.take(metadata.len()));
                 Kind::File { size: metadata.len() }
             }
-            FileType::Symlink => Kind::symlink(fs::read_link(host)?.into_os_string().into_vec())?,
-            _ => Kind::Special {
-                device: device_number(
-                    major(metadata.rdev() as Dev),
-                    minor(metadata.rdev() as Dev),
-                )?,
-            },
+            FileType::Symlink => {
+                Kind::symlink(fs::read_link(&file.path)?.into_os_string().into_vec())?
+            }
+            _ => {
+                let (major, minor) = file.device();
+                Kind::Special { device: device_number(major, minor)? }
+            }
         };
-        let xattrs = self.xattrs(host).map_err(io::Error::from)?;
+        let xattrs = file.xattrs()?;
+        let xattrs = xattrs.iter().map(|(name, value)| (&name[..], &value[..]));
         let attributes = Attributes {
             mode: metadata.mode() as u16,
             uid: metadata.uid(),
             gid: metadata.gid(),
             mtime: metadata.mtime(),
             mtime_nanos: metadata.mtime_nsec() as u32,
-            xattrs: xattrs::encode(
-                xattrs.iter().map(|[key, value]| (&**key, &**value)),
-                file_type,
-            )?,
+            xattrs: xattrs::encode(xattrs, file.file_type())?,
         };
         Entry::new(path, kind, attributes)
     }
-
-    fn xattrs(&mut self, host: &Path) -> Result<Vec<[Vec<u8>; 2]>, Errno> {
-        let names = match rustix::fs::llistxattr(host, &mut self.buffer[..]) {
-            Err(Errno::NOTSUP) => Vec::new(),
-            length => self.buffer[..length?].to_vec(),
-        };
-        let read = |name: &[u8]| {
-            let length = rustix::fs::lgetxattr(host, name, &mut self.buffer[..])?;
-            Ok([name.to_vec(), self.buffer[..length].to_vec()])
-        };
-        names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(read).collect()
-    }
-}
-
-/// Opens the very file that `expected` describes, not a link or FIFO that has replaced it.
-fn open_unchanged(host: &Path, expected: &Metadata) -> Result<File, Fault> {
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(host, flags, Mode::empty()).map_err(io::Error::from)?);
-    let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino(), metadata.len());
-    if identity(&file.metadata()?) == identity(expected) { Ok(file) } else { Err(Fault::Changed) }
 }
 
 impl Source for Folder {
     fn next_entry(&mut self) -> Result<Option<Entry>, Error> {
-        let Some(relative) = self.pending.pop() else { return Ok(None) };
-        let host = self.root.join(&relative);
-        self.open(&relative, &host).map(Some).map_err(|fault| fault.at(host.as_os_str().as_bytes()))
+        let at = |path: &Path, fault: Fault| fault.at(path.as_os_str().as_bytes());
+        let file = self.walk.next().transpose().map_err(|(path, error)| at(&path, error.into()))?;
+        file.map(|file| self.open(&file).map_err(|fault| at(&file.path, fault))).transpose()
     }
 
     fn read_content(&mut self, buffer: &mut [u8]) -> Result<(), Fault> {

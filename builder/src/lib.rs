@@ -16,6 +16,7 @@ mod part;
 mod tar;
 mod tree;
 mod unpack;
+pub mod walk;
 mod xattrs;
 
 use std::num::NonZero;

@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use lazuli_rafs::layout::{BLOCK_SIZE, SLOT_SIZE};
-use lazuli_rafs::{Extent, Inode, Kind, Usage};
+use lazuli_rafs::{Extent, Inode, Kind};
+use lazuli_usage::Usage;
 
 use super::image::Image;
 

@@ -1,7 +1,7 @@
 //! The structures of a bootstrap and of a blob's metadata, exactly as they lie on disk.
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
 use crate::{Error, Result};
 
@@ -86,16 +86,19 @@ pub const XATTR_PREFIXES: [(u8, &[u8]); 5] = [
 pub const XATTR_HEADER_SIZE: usize = 12;
 
 /// Declares structures that any bytes of the right length are a value of.
+/// The crate that uses it must depend on zerocopy.
+#[macro_export]
 macro_rules! disk_structs {
     ($($(#[$doc:meta])* $name:ident, $size:literal { $($field:ident: $type:ty,)+ })+) => {$(
         $(#[$doc])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[derive(zerocopy::KnownLayout, zerocopy::Unaligned)]
         #[repr(C)]
         pub struct $name { $(pub $field: $type,)+ }
         const _: () = assert!(size_of::<$name>() == $size);
     )+};
 }
-pub(crate) use disk_structs;
 
 disk_structs! {
     /// The EROFS superblock.

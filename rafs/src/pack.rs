@@ -10,14 +10,14 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::codec::{Compressor, Digest, Digester};
 use crate::error::require;
-use crate::layout::{BLOCK_SIZE, disk_structs, slice_at, struct_at};
+use crate::layout::{BLOCK_SIZE, slice_at, struct_at};
 use crate::mapped_vec::{MappedVec, anonymous_memory};
-use crate::{Chunk, ChunkTable, Error, Frame, Result};
+use crate::{Chunk, ChunkTable, Error, Frame, Result, disk_structs};
 
 pub const VERSION: u32 = 1;
 /// 256 GiB.

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 use std::iter::repeat_n;
 
-use lazuli_rafs::Usage;
 use lazuli_rafs::codec::Digest;
 use lazuli_rafs::layout::blocks;
+use lazuli_usage::Usage;
 use serde::{Deserialize, Serialize};
 
 use super::workers::{Batch, Task};

@@ -13,8 +13,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
-use lazuli_rafs::Usage;
 use lazuli_rafs::codec::Digest;
+use lazuli_usage::Usage;
 
 use self::arrange::Arrangement;
 pub use self::arrange::Chunk;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::{io, thread};
 
-use lazuli_rafs::Usage;
 use lazuli_rafs::codec::{Digest, Digester};
+use lazuli_usage::Usage;
 use parking_lot::Mutex;
 
 use super::compress::ChunkCompressor;

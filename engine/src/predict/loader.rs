@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use lazuli_rafs::Usage;
+use lazuli_usage::Usage;
 
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;

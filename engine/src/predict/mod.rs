@@ -15,7 +15,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lazuli_rafs::{Chunk, Inode, Kind, Usage};
+use lazuli_rafs::{Chunk, Inode, Kind};
+use lazuli_usage::Usage;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use lazuli_rafs::Usage;
+use lazuli_usage::Usage;
 
 use crate::blob::Span;
 use crate::cache::PageSet;

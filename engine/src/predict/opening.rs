@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lazuli_rafs::Usage;
+use lazuli_usage::Usage;
 
 use super::nearby::{MAX_GAP, Region};
 use super::{guess, look_up, stored_size};

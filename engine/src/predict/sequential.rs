@@ -45,7 +45,7 @@ impl Sequential {
 
 #[cfg(test)]
 mod tests {
-    use lazuli_rafs::Usage;
+    use lazuli_usage::Usage;
 
     use super::*;
     use crate::files::File;

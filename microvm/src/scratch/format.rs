@@ -1,7 +1,7 @@
 //! ext4's structures, exactly as they lie on disk. Fields that stay zero are joined.
 
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromZeros, Immutable, IntoBytes, big_endian};
+use zerocopy::{FromZeros, big_endian};
 
 pub const BLOCK_SIZE: usize = 4096;
 pub const ROOT_INODE: u32 = 2;
@@ -10,16 +10,7 @@ pub const FIRST_FREE_INODE: u32 = 11;
 /// How much of an inode is in use beyond the first 128 bytes.
 pub const EXTRA_INODE_SIZE: u16 = 32;
 
-macro_rules! structures {
-    ($($name:ident, $size:literal { $($field:ident: $type:ty,)+ })+) => {$(
-        #[derive(Clone, Copy, FromZeros, IntoBytes, Immutable)]
-        #[repr(C)]
-        pub struct $name { $(pub $field: $type,)+ }
-        const _: () = assert!(size_of::<$name>() == $size);
-    )+};
-}
-
-structures! {
+lazuli_rafs::disk_structs! {
     Superblock, 0x164 {
         inodes: U32,
         blocks: U32,

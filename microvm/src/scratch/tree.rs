@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::fs::{self, File, Metadata};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{Dev, FileType, Mode, OFlags, RawMode, major, minor};
+use lazuli_builder::walk::{HostFile, Walk, file_id};
+use rustix::fs::FileType;
 use zerocopy::IntoBytes;
 
 use super::format::{BLOCK_SIZE, DirectoryEntry, Inode, ROOT_INODE};
@@ -24,24 +25,20 @@ struct Child {
     kind: FileType,
 }
 
-/// One that has a number, and is yet to be written.
+/// A directory that has a number, and is written once all its children are known.
 struct Directory {
     number: u32,
     parent: u32,
     inode: Inode,
-    source: Option<PathBuf>,
+    children: Vec<Child>,
 }
 
 struct Copier<'a, 'f> {
     volume: &'a mut Volume<'f>,
-    pending: Vec<Directory>,
-    /// Files with several names, by their identity on the host.
+    /// The directories from `upper/` down to the file that is being copied, with their host paths.
+    open: Vec<(Directory, PathBuf)>,
+    /// Files with several names, by their id on the host.
     linked: HashMap<(u64, u64), (u32, Inode)>,
-    own_identity: (u64, u64),
-}
-
-fn identity(metadata: &Metadata) -> (u64, u64) {
-    (metadata.dev(), metadata.ino())
 }
 
 fn count_links(links: usize) -> io::Result<u16> {
@@ -49,106 +46,126 @@ fn count_links(links: usize) -> io::Result<u16> {
     (links <= MAX_LINKS).then_some(links as u16).ok_or_else(too_many)
 }
 
+/// Writes the root and its three directories, with the contents of `patch` in `upper/`.
 pub fn write(volume: &mut Volume, patch: Option<&Path>) -> Result<()> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
-    let directory = |number, mode, source: Option<&Path>| Directory {
+    let new_directory = |number, mode| Directory {
         number,
         parent: ROOT_INODE,
         inode: Inode::new(lazuli_rafs::Kind::Directory.mode() | mode, (0, 0), (now, 0)),
-        source: source.map(Into::into),
+        children: Vec::new(),
     };
-    let own_identity = identity(&volume.file.metadata()?);
-    let mut copier = Copier { volume, pending: Vec::new(), linked: HashMap::new(), own_identity };
-    let mut top = Vec::new();
+    let mut root = new_directory(ROOT_INODE, 0o755);
     for (name, mode, source) in
-        [("lost+found", 0o700, None), ("upper", 0o755, patch), ("work", 0o755, None)]
+        [("lost+found", 0o700, None), ("work", 0o755, None), ("upper", 0o755, patch)]
     {
-        let number = copier.volume.new_inode()?;
-        top.push(Child { name: name.into(), number, kind: FileType::Directory });
-        copier.pending.push(directory(number, mode, source));
-    }
-    copier.put_directory(directory(ROOT_INODE, 0o755, None), &top)?;
-    while let Some(mut directory) = copier.pending.pop() {
-        let Some(source) = directory.source.take() else {
-            copier.put_directory(directory, &[])?;
-            continue;
-        };
-        let failed = |error| Error::Patch(source.clone(), error);
-        let mut children = Vec::new();
-        for entry in fs::read_dir(&source).map_err(failed)? {
-            let path = entry.map_err(failed)?.path();
-            let child = copier.copy(&path, directory.number);
-            children.extend(child.map_err(|error| Error::Patch(path, error))?);
+        let number = volume.new_inode()?;
+        root.children.push(Child { name: name.into(), number, kind: FileType::Directory });
+        let directory = new_directory(number, mode);
+        match source {
+            Some(source) => copy_folder(volume, source, directory)?,
+            None => directory.write(volume)?,
         }
-        copier.put_directory(directory, &children).map_err(failed)?;
     }
-    Ok(())
+    Ok(root.write(volume)?)
+}
+
+fn copy_folder(volume: &mut Volume, source: &Path, target: Directory) -> Result<()> {
+    let disk = file_id(&volume.file.metadata()?);
+    let mut copier = Copier { volume, open: vec![(target, source.into())], linked: HashMap::new() };
+    for file in Walk::new(source) {
+        let file = file.map_err(|(path, error)| Error::Patch(path, error))?;
+        let depth = file.relative_path.components().count();
+        // The disk itself may lie in the folder.
+        if depth > 0 && file_id(&file.metadata) != disk {
+            copier.close_directories(depth)?;
+            copier.copy(&file).map_err(|error| Error::Patch(file.path, error))?;
+        }
+    }
+    copier.close_directories(0)
 }
 
 impl Copier<'_, '_> {
-    /// Leaves out the disk itself.
-    fn copy(&mut self, path: &Path, parent: u32) -> io::Result<Option<Child>> {
-        let metadata = path.symlink_metadata()?;
-        if identity(&metadata) == self.own_identity {
-            return Ok(None);
+    /// Writes all open directories but the outermost `depth`.
+    fn close_directories(&mut self, depth: usize) -> Result<()> {
+        for (directory, path) in self.open.drain(depth..) {
+            directory.write(self.volume).map_err(|error| Error::Patch(path, error))?;
         }
-        let kind = FileType::from_raw_mode(metadata.mode() as RawMode);
-        let child = |number| Some(Child { name: path.file_name()?.into(), number, kind });
-        if let Some((number, inode)) = self.linked.get_mut(&identity(&metadata)) {
-            inode.links = count_links(usize::from(inode.links.get()) + 1)?.into();
-            return self.volume.put_inode(*number, inode).map(|()| child(*number));
-        }
+        Ok(())
+    }
 
-        let (number, time) =
-            (self.volume.new_inode()?, (metadata.mtime(), metadata.mtime_nsec() as u32));
+    /// Adds a file to the innermost open directory. A directory is opened in its turn.
+    fn copy(&mut self, file: &HostFile) -> io::Result<()> {
+        let parent = self.open.len() - 1;
+        let number = match self.linked.get_mut(&file_id(&file.metadata)) {
+            Some((number, inode)) => {
+                inode.links = count_links(usize::from(inode.links.get()) + 1)?.into();
+                self.volume.put_inode(*number, inode)?;
+                *number
+            }
+            None => self.copy_inode(file, self.open[parent].0.number)?,
+        };
+        let name = file.path.file_name().unwrap_or_default().into();
+        self.open[parent].0.children.push(Child { name, number, kind: file.file_type() });
+        Ok(())
+    }
+
+    /// Returns the new inode's number.
+    fn copy_inode(&mut self, file: &HostFile, parent: u32) -> io::Result<u32> {
+        let metadata = &file.metadata;
+        let number = self.volume.new_inode()?;
+        let time = (metadata.mtime(), metadata.mtime_nsec() as u32);
         let mut inode = Inode::new(metadata.mode(), (metadata.uid(), metadata.gid()), time);
-        if let Some(block) = xattrs::block(path)? {
+        if let Some(block) = xattrs::block(file)? {
             inode.xattr_block = self.volume.put_block(&mut inode, &block)?;
         }
-        match kind {
+        match file.file_type() {
             FileType::Directory => {
-                self.pending.push(Directory { number, parent, inode, source: Some(path.into()) });
-                return Ok(child(number));
+                let directory = Directory { number, parent, inode, children: Vec::new() };
+                self.open.push((directory, file.path.clone()));
+                return Ok(number);
             }
             FileType::RegularFile => {
-                // It may have been replaced by a link or a FIFO since.
-                let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-                self.volume.put_content(&mut inode, file, metadata.len())?;
+                self.volume.put_content(&mut inode, file.open()?, metadata.len())?;
             }
             FileType::Symlink => {
-                let target = fs::read_link(path)?.into_os_string();
-                let (target, size) = (target.as_bytes(), target.len() as u64);
+                let target = fs::read_link(&file.path)?.into_os_string();
+                let target = target.as_bytes();
                 if target.len() < inode.map.len() {
                     inode.map[..target.len()].copy_from_slice(target);
-                    inode.set_size(size);
+                    inode.set_size(target.len() as u64);
                 } else {
-                    self.volume.put_content(&mut inode, target, size)?;
+                    self.volume.put_content(&mut inode, target, target.len() as u64)?;
                 }
             }
             // The second word takes the kernel's 32-bit form of a device number.
             _ => {
-                let device = metadata.rdev() as Dev;
-                let number = lazuli_rafs::layout::device_number(major(device), minor(device));
-                inode.map[4..8].copy_from_slice(&number.to_le_bytes())
+                let (major, minor) = file.device();
+                let device = lazuli_rafs::layout::device_number(major, minor);
+                inode.map[4..8].copy_from_slice(&device.to_le_bytes())
             }
         }
         self.volume.put_inode(number, &inode)?;
-        if metadata.nlink() > 1 {
-            self.linked.insert(identity(&metadata), (number, inode));
+        if file.is_hard_linked() {
+            self.linked.insert(file_id(metadata), (number, inode));
         }
-        Ok(child(number))
+        Ok(number)
     }
+}
 
-    fn put_directory(&mut self, mut directory: Directory, children: &[Child]) -> io::Result<()> {
-        let dots = [(".", directory.number), ("..", directory.parent)]
-            .map(|(name, number)| Child { name: name.into(), number, kind: FileType::Directory });
-        let all = || dots.iter().chain(children);
+impl Directory {
+    fn write(mut self, volume: &mut Volume) -> io::Result<()> {
+        let dots = [(".", self.number), ("..", self.parent)].map(|(name, number)| Child {
+            name: name.into(),
+            number,
+            kind: FileType::Directory,
+        });
+        let all = || dots.iter().chain(&self.children);
         let links = all().filter(|child| child.kind == FileType::Directory).count();
-        directory.inode.links = count_links(links)?.into();
+        self.inode.links = count_links(links)?.into();
         let blocks = directory_blocks(all());
-        self.volume.put_content(&mut directory.inode, &blocks[..], blocks.len() as u64)?;
-        self.volume.put_inode(directory.number, &directory.inode)
+        volume.put_content(&mut self.inode, &blocks[..], blocks.len() as u64)?;
+        volume.put_inode(self.number, &self.inode)
     }
 }
 

@@ -1,40 +1,25 @@
 //! A file's extended attributes, as one block of ext4.
 
 use std::io;
-use std::path::Path;
 
-use rustix::buffer::spare_capacity;
-use rustix::io::Errno;
+use lazuli_builder::walk::HostFile;
+// EROFS took its numbers for the namespaces from ext4.
+use lazuli_rafs::layout::XATTR_PREFIXES;
 use zerocopy::IntoBytes;
 
 use super::format::{BLOCK_SIZE, XattrEntry};
 
-const PREFIXES: [(u8, &[u8]); 5] = [
-    (1, b"user."),
-    (2, b"system.posix_acl_access"),
-    (3, b"system.posix_acl_default"),
-    (4, b"trusted."),
-    (6, b"security."),
-];
 /// The magic number, one reference and one block.
 const HEADER: [u32; 8] = [0xEA02_0000, 1, 1, 0, 0, 0, 0, 0];
-/// The kernel's bound on a value and on a list of names.
-const MAX_SIZE: usize = 1 << 16;
 
 /// `None` if there are none. The host's SELinux label is left out.
-pub fn block(path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let mut names = Vec::with_capacity(MAX_SIZE);
-    match rustix::fs::llistxattr(path, spare_capacity(&mut names)) {
-        Err(Errno::NOTSUP) => return Ok(None),
-        listed => listed?,
-    };
+pub fn block(file: &HostFile) -> io::Result<Option<Vec<u8>>> {
+    let all = file.xattrs()?;
     let mut xattrs = Vec::new();
-    for name in names.split(|&byte| byte == 0).filter(|&name| name != b"security.selinux") {
+    for (name, value) in all.iter().filter(|(name, _)| name != b"security.selinux") {
         let split = |&(prefix, text): &(u8, &[u8])| Some((prefix, name.strip_prefix(text)?));
-        let Some((prefix, suffix)) = PREFIXES.iter().find_map(split) else { continue };
-        let mut value = Vec::with_capacity(MAX_SIZE);
-        rustix::fs::lgetxattr(path, name, spare_capacity(&mut value))?;
-        let value = if name.starts_with(b"system.") { compact_acl(&value) } else { value };
+        let Some((prefix, suffix)) = XATTR_PREFIXES.iter().find_map(split) else { continue };
+        let value = if name.starts_with(b"system.") { compact_acl(value) } else { value.clone() };
         xattrs.push((prefix, suffix.len(), suffix, value));
     }
     // The kernel searches them in this order.

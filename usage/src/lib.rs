@@ -1,4 +1,7 @@
 //! Guesses from a file's path which other files it is used with.
+//!
+//! The builder and the engine must agree on this, and it is no part of the format: a wrong guess
+//! costs only time.
 
 /// A class of files. The builder lays out a layer's small files class by class, in this order, and
 /// the engine fetches a missed file's neighbours of the same class.
