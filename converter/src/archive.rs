@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::{self, Write};
 
+use lazuli_image::Content;
 use lazuli_rafs::{Inode, Kind};
 use tar::{EntryType, Header};
 
 use crate::Error;
-use crate::content::Content;
 
 const BLOCK: u64 = 512;
 
@@ -40,7 +40,7 @@ pub fn write(content: &Content, out: &mut impl Write) -> Result<Vec<String>, Err
             let chunks =
                 inode.chunk_indexes()?.iter().filter_map(|index| content.tree.chunk(index));
             for (blob, chunk) in chunks {
-                out.write_all(reader.read(blob, chunk)?).map_err(Error::Pack)?;
+                reader.read(blob, chunk, |data| out.write_all(data))?.map_err(Error::Pack)?;
             }
             pad(out, inode.size).map_err(Error::Pack)?;
         }

@@ -39,13 +39,13 @@ impl<'a> Job<'a> {
             self.notice(format!("the base has no image for {}", format_platform(platform)));
             return Ok(None);
         };
-        let tree = image.tree(repository).await.map_err(Error::in_base)?;
+        let tree = image.open(repository).await.map_err(Error::in_base)?.tree;
         let chunk_size = tree.bootstrap.chunk_size();
         if chunk_size != self.options.builder.chunk_size {
             return Err(Error::BaseChunkSize(chunk_size >> 10));
         }
         let mut chunks = Base::new(&tree.bootstrap, &tree.tables);
-        let mut identity = image.bootstrap_layer.digest().to_string();
+        let mut identity = image.rafs.bootstrap_layer().digest().to_string();
         for blob in tree.bootstrap.blobs() {
             let origin = image
                 .layer(&blob.id)

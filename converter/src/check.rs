@@ -1,14 +1,14 @@
 //! Verifies a converted image: its documents, its bootstrap, every chunk, and its start-up pack.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use lazuli_image::{Content, PackIndex, SpooledBlob, annotation};
 use lazuli_rafs::codec::{Digest, Digester};
 use lazuli_rafs::layout::{BLOCK_SIZE, MAX_BOOTSTRAP_SIZE};
-use lazuli_rafs::oci::{MAX_BOOTSTRAP_LAYER_SIZE, PACK_ANNOTATION, SEAL_ANNOTATION};
-use lazuli_rafs::pack::{Index, IndexLocation, seal};
+use lazuli_rafs::oci::{MAX_BOOTSTRAP_LAYER_SIZE, SEAL_ANNOTATION};
+use lazuli_rafs::pack::seal;
 use lazuli_registry::oci::{self, Platform};
 use lazuli_registry::{Repository, format_platform, sha256};
 use serde::Serialize;
@@ -16,10 +16,9 @@ use serde_json::{Value, json};
 
 use crate::blocking;
 use crate::compare::{Difference, compare_with_source};
-use crate::content::{Content, read_range, spool};
 use crate::converted::Converted;
-use crate::pipe::{Hashing, oci_digest};
-use crate::{Error, Progress, source};
+use crate::pipe::Hashing;
+use crate::{Error, Progress};
 
 /// The BLAKE3 of each chunk that the image names by another digest.
 pub type Aliases = HashMap<Digest, Digest>;
@@ -50,15 +49,17 @@ pub async fn check(
     let mut results = Vec::new();
     for image in Converted::find(repository, &repository.resolve().await?, platforms).await? {
         check_diff_ids(repository, &image).await?;
-        let content = Arc::new(Content::download(repository, &image, progress).await?);
+        let (content, pack) = image.download(repository, progress).await?;
+        let content = Arc::new(content);
+        let pack = pack.transpose()?.map(|pack| pack.index);
         let shared = content.clone();
         let aliases = blocking(move || check_chunks(&shared)).await?;
         let mut checked = Checked {
             platform: format_platform(&image.platform),
-            digest: image.descriptor.digest().clone(),
+            digest: image.rafs.digest().clone(),
             blobs: content.tree.tables.len(),
             chunks: content.tree.tables.iter().map(|table| table.chunks().len()).sum(),
-            pack_pages: check_other_layers(repository, &image, &content, progress).await?,
+            pack_pages: check_other_layers(repository, &image, &content, pack, progress).await?,
             pack_sealed: check_seal(&image)?,
             differing: None,
             differences: Vec::new(),
@@ -74,7 +75,8 @@ pub async fn check(
 }
 
 async fn check_diff_ids(repository: &Repository, image: &Converted) -> Result<(), Error> {
-    let layer = repository.read_blob(&image.bootstrap_layer, MAX_BOOTSTRAP_LAYER_SIZE).await?;
+    let layer =
+        repository.read_blob(image.rafs.bootstrap_layer(), MAX_BOOTSTRAP_LAYER_SIZE).await?;
     let mut tar =
         io::Read::take(flate2::bufread::MultiGzDecoder::new(&layer[..]), 2 * MAX_BOOTSTRAP_SIZE);
     let mut hasher = Hashing::new(io::sink());
@@ -87,14 +89,11 @@ async fn check_diff_ids(repository: &Repository, image: &Converted) -> Result<()
 
 /// Returns whether the image has a seal. Its content is checked against its digest like any layer's.
 fn check_seal(image: &Converted) -> Result<bool, Error> {
-    let annotation =
-        image.blobs.iter().find_map(|layer| layer["annotations"][PACK_ANNOTATION].as_str());
-    let expected = annotation.map(|annotation| sha256(&seal(annotation)));
+    let expected = image.rafs.pack_layer().map(|(_, annotation)| sha256(&seal(annotation)));
     let mut is_sealed = false;
-    for layer in
-        image.blobs.iter().filter(|layer| layer["annotations"][SEAL_ANNOTATION].is_string())
-    {
-        if Some(source::descriptor(layer)?.digest()) != expected.as_ref() {
+    let layers = image.rafs.layers().iter();
+    for layer in layers.filter(|layer| annotation(layer, SEAL_ANNOTATION).is_some()) {
+        if Some(layer.digest()) != expected.as_ref() {
             let problem = "the image's seal is for another pack".into();
             return Err(Error::StartUpPack(lazuli_rafs::Error::Malformed(problem)));
         }
@@ -110,10 +109,11 @@ fn check_chunks(content: &Content) -> Result<Aliases, Error> {
         for (blob, table) in content.tree.tables.iter().enumerate() {
             let frames = table.chunks().chunk_by(|a, b| a.frame == b.frame);
             for chunk in frames.skip(number).step_by(threads).flatten() {
-                let data = reader.read(blob, chunk)?;
-                if table.digester != Digester::Blake3 {
-                    aliases.insert(chunk.digest, Digester::Blake3.digest(data));
-                }
+                reader.read(blob, chunk, |data| {
+                    if table.digester != Digester::Blake3 {
+                        aliases.insert(chunk.digest, Digester::Blake3.digest(data));
+                    }
+                })?;
             }
         }
         Ok(aliases)
@@ -127,49 +127,42 @@ async fn check_other_layers(
     repository: &Repository,
     image: &Converted,
     content: &Arc<Content>,
+    pack: Option<Arc<PackIndex>>,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Option<u64>, Error> {
-    let mut pages = None;
-    for layer in &image.blobs {
-        let descriptor = source::descriptor(layer)?;
-        if content.tree.bootstrap.blobs().iter().any(|blob| blob.id == descriptor.digest().digest())
-        {
+    let blobs = content.tree.bootstrap.blobs();
+    for layer in &image.rafs.layers()[..image.blobs.len()] {
+        let pack = pack.clone().filter(|pack| pack.layer == *layer);
+        if pack.is_none() && blobs.iter().any(|blob| blob.id == layer.digest().digest()) {
             continue;
         }
-        progress(Progress::Expected(descriptor.size()));
-        let file = spool(repository, &descriptor, progress).await?;
-        if let Some(location) = layer["annotations"][PACK_ANNOTATION].as_str() {
-            let location = location.parse().map_err(Error::StartUpPack)?;
-            let (content, owner) = (content.clone(), image.bootstrap_layer.digest().clone());
-            pages = Some(blocking(move || check_pack(&content, &owner, &file, &location)).await?);
+        progress(Progress::Expected(layer.size()));
+        let on_bytes = |bytes| progress(Progress::Downloaded(bytes));
+        let blob = SpooledBlob::download(repository, layer, &on_bytes).await?;
+        if let Some(pack) = pack {
+            let content = content.clone();
+            blocking(move || check_pack(&content, &pack, &blob)).await?;
         }
     }
-    Ok(pages)
+    Ok(pack.map(|pack| pack.index.pages()))
 }
 
 /// A node trusts a pack's pages by their own digests, so only this shows that they are the files'.
-fn check_pack(
-    content: &Content,
-    bootstrap_layer: &oci::Digest,
-    pack: &File,
-    location: &IndexLocation,
-) -> Result<u64, Error> {
+fn check_pack(content: &Content, pack: &PackIndex, blob: &SpooledBlob) -> Result<(), Error> {
     let malformed = |text: &str| Error::StartUpPack(lazuli_rafs::Error::Malformed(text.into()));
-    let (mut stored, mut scratch) = (Vec::new(), Vec::new());
-    read_range(pack, 0..location.stored_size.into(), &mut stored)?;
-    let index = Index::decode(&stored, location).map_err(Error::StartUpPack)?;
-    if oci_digest(index.bootstrap_layer) != *bootstrap_layer {
-        return Err(malformed("it was made for another bootstrap"));
-    }
-    let table = index.chunk_table(location).map_err(Error::StartUpPack)?;
-    let (tree, mut reader) = (&content.tree, content.reader());
+    let PackIndex { index, frames: table, .. } = pack;
+    let tree = &content.tree;
+    let mut reader = content.reader();
+    let mut stored = Vec::new();
+    let mut scratch = Vec::new();
     let chunk_size = u64::from(tree.bootstrap.chunk_size());
     let mut places = index.runs.iter().flat_map(|run| {
         run.bytes().step_by(BLOCK_SIZE as usize).map(|offset| (run.nid.get(), offset))
     });
-    let (mut current, mut data) = (None, Vec::new());
+    let mut current = None;
+    let mut data = Vec::new();
     for frame in table.chunks() {
-        read_range(pack, frame.frame.stored(), &mut stored)?;
+        blob.read(frame.frame.stored(), &mut stored)?;
         let pages = table.decode(frame, &stored, &mut scratch);
         let pages = pages.and_then(|pages| table.verified(frame, pages));
         let pages = pages.map_err(Error::StartUpPack)?.chunks(BLOCK_SIZE as usize);
@@ -181,7 +174,7 @@ fn check_pack(
             let (blob, chunk) =
                 found.ok_or_else(|| malformed("it holds a page that no file has"))?;
             if current.replace((blob, chunk.page)) != Some((blob, chunk.page)) {
-                reader.read(blob, chunk)?.clone_into(&mut data);
+                reader.read(blob, chunk, |bytes| bytes.clone_into(&mut data))?;
                 data.resize(chunk_size as usize, 0);
             }
             if !data[(offset % chunk_size) as usize..].starts_with(page) {
@@ -189,5 +182,5 @@ fn check_pack(
             }
         }
     }
-    Ok(index.pages())
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use lazuli_image::Tree;
 use lazuli_rafs::codec::Digest;
 use lazuli_rafs::oci::SOURCE_DIGEST_ANNOTATION;
 use lazuli_rafs::{Inode, Kind};
@@ -10,7 +11,7 @@ use serde::Serialize;
 
 use crate::blocking;
 use crate::check::Aliases;
-use crate::converted::{Converted, Tree};
+use crate::converted::Converted;
 use crate::index::leaves;
 use crate::source::{self, SourceImage};
 use crate::{Error, Job, Options, Progress, Tally};
@@ -41,8 +42,9 @@ pub async fn compare_with_source(
     progress(Progress::Expected(original.size()));
     let built = job.build_layers(source, &original.layers, None).await?;
     let same_settings = original.config.get("config") == image.config.get("config");
-    let expected =
-        blocking(move || Tree::new(built.bootstrap(&original.layers)?).map_err(Error::Bootstrap));
+    let expected = blocking(move || {
+        Tree::from_bytes(built.bootstrap(&original.layers)?).map_err(Error::Bootstrap)
+    });
     let mut differences = differences(tree, aliases, &expected.await?).map_err(Error::Bootstrap)?;
     if !same_settings {
         let problem = "differs in its command, environment, labels or other settings".into();

@@ -1,43 +1,25 @@
-//! Reads the documents and the bootstrap of an image that is RAFS already.
+//! Lists the RAFS images under a name, for every platform, with their documents as JSON to edit.
 
-use std::io::{self, Read};
+use std::sync::Arc;
 
-use lazuli_rafs::oci::{BOOTSTRAP_ANNOTATION, MAX_BOOTSTRAP_LAYER_SIZE, with_bootstrap};
-use lazuli_rafs::{Bootstrap, ChunkTable};
-use lazuli_registry::oci::{Descriptor, Platform};
+use lazuli_image::{Content, Image, MAX_CONFIG_SIZE, Pack, RafsManifest, TemporaryStorage};
+use lazuli_rafs::oci::BOOTSTRAP_ANNOTATION;
+use lazuli_registry::oci::Platform;
 use lazuli_registry::{Document, Repository, platform_matches};
 use serde_json::Value;
 
-use crate::Error;
-use crate::blocking;
 use crate::index::leaves;
-use crate::source::{self, MAX_CONFIG_SIZE, Object};
+use crate::source::{self, Object};
+use crate::{Error, Progress};
 
 #[derive(Debug)]
 pub struct Converted {
-    pub descriptor: Descriptor,
+    pub rafs: RafsManifest,
     pub manifest: Object,
     pub config: Object,
     pub platform: Platform,
-    /// As the manifest has them, without the last.
+    /// The layers as the manifest has them, without the last.
     pub blobs: Vec<Value>,
-    pub bootstrap_layer: Descriptor,
-}
-
-/// A bootstrap that is valid.
-#[derive(Debug)]
-pub struct Tree {
-    pub bootstrap: Bootstrap,
-    pub tables: Vec<ChunkTable>,
-}
-
-impl Tree {
-    pub fn new(bootstrap: Vec<u8>) -> lazuli_rafs::Result<Self> {
-        let bootstrap = Bootstrap::parse(bootstrap.into())?;
-        let tables = bootstrap.chunk_tables()?;
-        bootstrap.validate(&tables)?;
-        Ok(Self { bootstrap, tables })
-    }
 }
 
 impl Converted {
@@ -54,9 +36,8 @@ impl Converted {
         // An index may name a variant that the config leaves out.
         let index = source::parse_object("index", &root.bytes)?;
         for entry in index.get("manifests").and_then(Value::as_array).into_iter().flatten() {
-            let image = images
-                .iter_mut()
-                .find(|image| entry["digest"] == *image.descriptor.digest().as_ref());
+            let image =
+                images.iter_mut().find(|image| entry["digest"] == *image.rafs.digest().as_ref());
             if let (Some(image), Ok(platform)) =
                 (image, serde_json::from_value(entry["platform"].clone()))
             {
@@ -77,23 +58,19 @@ impl Converted {
         let manifest = source::parse_object("manifest", &document.bytes)?;
         let layers: Option<Vec<Value>> = source::field("list of layers", manifest.get("layers"))?;
         let mut blobs = layers.unwrap_or_default();
-        let Some(last) = blobs.pop_if(|last| last["annotations"][BOOTSTRAP_ANNOTATION].is_string())
-        else {
+        // Whatever else an index holds need not be a valid image manifest.
+        if blobs.pop_if(|last| last["annotations"][BOOTSTRAP_ANNOTATION].is_string()).is_none() {
+            return Ok(None);
+        }
+        let Some(rafs) = RafsManifest::parse(&Document::from_content(document.bytes)?)? else {
             return Ok(None);
         };
-        let config = source::descriptor(manifest.get("config").unwrap_or(&Value::Null))?;
-        let config = repository.read_blob(&config, MAX_CONFIG_SIZE).await?;
+        let config = repository.read_blob(rafs.config(), MAX_CONFIG_SIZE).await?;
         let config = source::parse_object("config", &config)?;
-        Ok(Some(Self {
-            descriptor: document.descriptor,
-            platform: source::platform(&config)?,
-            bootstrap_layer: source::descriptor(&last)?,
-            manifest,
-            config,
-            blobs,
-        }))
+        Ok(Some(Self { platform: source::platform(&config)?, rafs, manifest, config, blobs }))
     }
 
+    /// Whether a machine of this platform can run it.
     pub fn is_for(&self, platform: &Platform) -> bool {
         platform_matches(platform, &self.platform)
     }
@@ -104,14 +81,23 @@ impl Converted {
         self.blobs.iter().find(|layer| layer["digest"] == *digest)
     }
 
-    pub async fn tree(&self, repository: &Repository) -> Result<Tree, Error> {
-        let layer = repository.read_blob(&self.bootstrap_layer, MAX_BOOTSTRAP_LAYER_SIZE).await?;
-        blocking(move || {
-            let mut bootstrap = Vec::new();
-            let read = |content: &mut dyn Read| io::copy(content, &mut bootstrap);
-            with_bootstrap(&layer[..], read).flatten().map_err(Error::BootstrapLayer)?;
-            Tree::new(bootstrap).map_err(Error::Bootstrap)
-        })
-        .await
+    /// Opens it as a node would.
+    pub async fn open(&self, repository: &Repository) -> Result<Image, Error> {
+        let options = lazuli_image::Options::default();
+        let storage = Arc::new(TemporaryStorage);
+        Ok(lazuli_image::open(self.rafs.clone(), repository, storage, &options, |_| ()).await?)
+    }
+
+    /// Opens it, and downloads all of its file data. The second part is [`Image::pack`].
+    pub async fn download(
+        &self,
+        repository: &Repository,
+        progress: &(dyn Fn(Progress) + Sync),
+    ) -> Result<(Content, Option<lazuli_image::Result<Pack>>), Error> {
+        let image = self.open(repository).await?;
+        let layers = image.data_layers()?;
+        layers.iter().for_each(|layer| progress(Progress::Expected(layer.size())));
+        let on_bytes = |bytes| progress(Progress::Downloaded(bytes));
+        Ok((Content::download(repository, image.tree, &layers, &on_bytes).await?, image.pack))
     }
 }

@@ -10,6 +10,8 @@ pub enum Error {
     Registry(#[from] lazuli_registry::Error),
     #[error(transparent)]
     Builder(#[from] lazuli_builder::Error),
+    #[error(transparent)]
+    Image(lazuli_image::Error),
     #[error("cannot convert layer {digest}")]
     Layer { digest: Digest, source: Box<Error> },
     #[error("its diff ID is {actual}, but the image's config says {expected:?}")]
@@ -52,14 +54,10 @@ pub enum Error {
     Unlisted(String),
     #[error("the diff IDs in the config are not those of the manifest's layers")]
     DiffIds,
-    #[error("chunk {index} of blob {blob} is damaged")]
-    Chunk { blob: String, index: u32, source: lazuli_rafs::Error },
     #[error("the start-up pack is invalid (run `lazuli optimize` again)")]
     StartUpPack(#[source] lazuli_rafs::Error),
     #[error("cannot export {0:?}, because a layer would read that name as a whiteout")]
     Whiteout(String),
-    #[error("cannot use a temporary file (set TMPDIR to a folder with room for the image)")]
-    Spool(#[source] io::Error),
     #[error("a worker thread failed")]
     Worker(#[from] tokio::task::JoinError),
 }
@@ -79,6 +77,15 @@ pub enum NotAnImage {
     System(String),
     #[error("it holds no image")]
     Empty,
+}
+
+impl From<lazuli_image::Error> for Error {
+    fn from(error: lazuli_image::Error) -> Self {
+        match error {
+            lazuli_image::Error::Pack(cause) => Self::StartUpPack(cause),
+            other => Self::Image(other),
+        }
+    }
 }
 
 impl Error {

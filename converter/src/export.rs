@@ -7,13 +7,13 @@ use flate2::bufread::GzEncoder;
 use futures_util::TryFutureExt;
 use futures_util::future::try_join;
 use lazuli_builder::Sink;
+use lazuli_image::Content;
 use lazuli_registry::oci::{Descriptor, Digest, MediaType};
 use lazuli_registry::{Document, Repository, format_platform};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::blocking;
-use crate::content::Content;
 use crate::converted::Converted;
 use crate::image::{point_at, set};
 use crate::index::is_index;
@@ -54,7 +54,7 @@ pub async fn export(
     let has_index = is_index(root.descriptor.media_type());
     let (mut entries, mut images) = (Vec::new(), Vec::new());
     for image in Converted::find(repository, &root, &options.platforms).await? {
-        let content = Content::download(repository, &image, progress).await?;
+        let (content, _) = image.download(repository, progress).await?;
         let (layer, diff_id) = job.export_layer(content).await?;
         let platform = image.platform.clone();
         root = job.export_manifest(image, &layer, &diff_id).await?;

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use lazuli_image::Tree;
 use lazuli_rafs::oci::{
     BOOTSTRAP_ANNOTATION, BOOTSTRAP_PATH, FS_VERSION_ANNOTATION, MANIFEST_ARTIFACT_TYPE,
     SOURCE_DIGEST_ANNOTATION, with_bootstrap,
@@ -16,7 +17,6 @@ use tar::{EntryType, Header};
 
 use crate::base::BaseImage;
 use crate::blocking;
-use crate::converted::Tree;
 use crate::layers::Built;
 use crate::pipe::Hashing;
 use crate::source::{self, DOCKER_CONFIG, Object, SourceImage};
@@ -60,7 +60,7 @@ impl Job<'_> {
             let bootstrap = built.bootstrap(&merged)?;
             drop(built);
             // Records and bases are input too, so what was made of them is checked.
-            let bootstrap = Tree::new(bootstrap).map_err(Error::Merged)?.bootstrap;
+            let bootstrap = Tree::from_bytes(bootstrap).map_err(Error::Merged)?.bootstrap;
             let used = bootstrap.blobs().iter().map(|blob| blob.id.clone()).collect();
             let (gzip, diff_id) = pack(bootstrap.bytes()).map_err(Error::Pack)?;
             // An image that no node would open is not written.

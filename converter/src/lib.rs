@@ -8,7 +8,6 @@ mod base;
 mod beside;
 mod check;
 mod compare;
-mod content;
 mod converted;
 mod error;
 mod export;

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use lazuli_image::MAX_CONFIG_SIZE;
 use lazuli_rafs::oci::{BLOB_MEDIA_TYPE, MANIFEST_ARTIFACT_TYPE, PACK_ANNOTATION, SEAL_ANNOTATION};
 use lazuli_rafs::pack::{Index, IndexLocation, seal};
 use lazuli_registry::oci::{Descriptor, Digest};
@@ -13,7 +14,7 @@ use crate::beside::copy;
 use crate::image::point_at;
 use crate::manifest::blob_layer;
 use crate::pack::Frames;
-use crate::source::{MAX_CONFIG_SIZE, Object, descriptor, parse_object};
+use crate::source::{Object, descriptor, parse_object};
 use crate::{BlobReport, Error};
 
 const UPLOAD_STEP: u64 = 1 << 20;

@@ -1,5 +1,6 @@
 //! Reads the source's documents. They are kept as JSON, so that unknown fields survive.
 
+use lazuli_image::MAX_CONFIG_SIZE;
 use lazuli_rafs::oci::{BLOB_MEDIA_TYPE, BOOTSTRAP_ANNOTATION};
 use lazuli_registry::oci::{Descriptor, Digest, MediaType, Platform};
 use lazuli_registry::{DOCKER_MANIFEST, Document, Repository, format_platform, platform_matches};
@@ -16,7 +17,6 @@ const TAR_MEDIA_TYPES: [&str; 4] = [
     "application/vnd.docker.image.rootfs.diff.tar",
     "application/vnd.docker.image.rootfs.foreign.diff.tar",
 ];
-pub const MAX_CONFIG_SIZE: u64 = 16 << 20;
 
 pub type Object = Map<String, Value>;
 

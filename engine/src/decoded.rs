@@ -3,54 +3,36 @@
 //! A pack is cached as it came, compressed. Its pages go to the kernel's cache once, in order, so
 //! writing them out decoded would only take three times the memory while a start waits.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::io;
 
+use lazuli_image::FrameCache;
 use lazuli_rafs::codec::Digest;
 use lazuli_rafs::{Chunk, ChunkTable};
-use parking_lot::Mutex;
 
 /// About one for each range of a pack that is on its way.
-const SLOTS: usize = 8;
+const FRAMES: usize = 8;
 
-/// Each slot is listed under the frame that it is meant for, most recently used last.
-#[derive(Default)]
-pub struct Decoded(Mutex<VecDeque<(Digest, Arc<Mutex<Slot>>)>>);
+/// All images share it, so a frame is known by its digest and its size, and is checked as it enters.
+pub struct Decoded(FrameCache<(Digest, u32)>);
 
-#[derive(Default)]
-struct Slot {
-    holds: Option<Digest>,
-    bytes: Vec<u8>,
+impl Default for Decoded {
+    fn default() -> Self {
+        Self(FrameCache::new(FRAMES))
+    }
 }
 
-impl Slot {
-    fn fill(
-        &mut self,
-        table: &ChunkTable,
-        frame: &Chunk,
-        stored: &[u8],
-    ) -> lazuli_rafs::Result<()> {
-        self.holds = None;
-        self.bytes.resize(frame.size as usize, 0);
-        frame.frame.compressor.decompress(stored, &mut self.bytes)?;
-        table.verified(frame, &self.bytes)?;
-        self.holds = Some(frame.digest);
-        Ok(())
-    }
+fn decode(
+    table: &ChunkTable,
+    frame: &Chunk,
+    stored: &[u8],
+    decoded: &mut Vec<u8>,
+) -> lazuli_rafs::Result<()> {
+    decoded.resize(frame.size as usize, 0);
+    table.decode_into(frame, stored, decoded)?;
+    table.verified(frame, decoded).map(drop)
 }
 
 impl Decoded {
-    fn slot(&self, frame: &Chunk) -> Arc<Mutex<Slot>> {
-        let mut slots = self.0.lock();
-        let known = slots.iter().position(|(digest, _)| *digest == frame.digest);
-        let reused = known
-            .or((slots.len() == SLOTS).then_some(0))
-            .and_then(|position| slots.remove(position));
-        let slot = reused.map(|(_, slot)| slot).unwrap_or_default();
-        slots.push_back((frame.digest, slot.clone()));
-        slot
-    }
-
     /// Checks a frame that has just arrived, and keeps it for the readers who wait for it.
     pub fn check(
         &self,
@@ -58,7 +40,7 @@ impl Decoded {
         frame: &Chunk,
         stored: &[u8],
     ) -> lazuli_rafs::Result<()> {
-        self.slot(frame).lock().fill(table, frame, stored)
+        self.0.insert(&(frame.digest, frame.size), |decoded| decode(table, frame, stored, decoded))
     }
 
     /// Copies from `offset` in a frame. `load` gives the frame as stored, if it has to be decoded again.
@@ -68,14 +50,12 @@ impl Decoded {
         frame: &Chunk,
         offset: usize,
         buffer: &mut [u8],
-        load: impl FnOnce() -> std::io::Result<Vec<u8>>,
-    ) -> std::io::Result<()> {
-        let slot = self.slot(frame);
-        let mut slot = slot.lock();
-        if slot.holds != Some(frame.digest) || slot.bytes.len() != frame.size as usize {
-            slot.fill(table, frame, &load()?).map_err(std::io::Error::other)?;
-        }
-        buffer.copy_from_slice(&slot.bytes[offset..][..buffer.len()]);
-        Ok(())
+        load: impl FnOnce() -> io::Result<Vec<u8>>,
+    ) -> io::Result<()> {
+        self.0.read(
+            &(frame.digest, frame.size),
+            |decoded| decode(table, frame, &load()?, decoded).map_err(io::Error::other),
+            |decoded| buffer.copy_from_slice(&decoded[offset..][..buffer.len()]),
+        )
     }
 }

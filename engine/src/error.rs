@@ -1,25 +1,15 @@
 //! Why an image cannot be opened or read.
 
-use lazuli_registry::Reference;
-
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0} is not a RAFS image; convert it first with `lazuli convert {0} NEW-NAME`")]
-    NotConverted(Box<Reference>),
-    #[error("{0} has no image for {1}")]
-    NoPlatform(Box<Reference>, String),
-    #[error("cannot unpack the image's bootstrap layer")]
-    BootstrapLayer(#[source] std::io::Error),
+    #[error(transparent)]
+    Open(lazuli_image::Error),
     #[error("cannot use the image's bootstrap")]
     Bootstrap(#[from] lazuli_rafs::Error),
-    #[error("cannot use the image's start-up pack")]
-    Pack(#[source] lazuli_rafs::Error),
     #[error("chunk {chunk} of blob {blob} is corrupt")]
     Corrupt { blob: String, chunk: u32, source: lazuli_rafs::Error },
-    #[error("the table of frames of blob {blob} is corrupt")]
-    Context { blob: String, source: lazuli_rafs::Error },
     #[error("blob {0} could not be fetched in time")]
     Unavailable(String),
     #[error("the kernel did not open the image's cache files; is the disk full?")]
@@ -42,7 +32,21 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn is_full(&self) -> bool {
-        matches!(self, Self::Cache(error) if error.is_full())
+        match self {
+            Self::Cache(error) => error.is_full(),
+            Self::Open(error) => error.is_full(),
+            _ => false,
+        }
+    }
+}
+
+impl From<lazuli_image::Error> for Error {
+    fn from(error: lazuli_image::Error) -> Self {
+        match error {
+            lazuli_image::Error::Registry(error) => Self::Registry(error),
+            lazuli_image::Error::Stopping => Self::Stopping,
+            other => Self::Open(other),
+        }
     }
 }
 

@@ -77,10 +77,10 @@ impl Session {
             }
         });
         let pack = image.pack.as_ref().map(|pack| PackSummary {
-            digest: pack.file.frames.digest.to_string(),
-            stored_bytes: pack.file.stored_size,
-            bytes: pack.file.index.pages() * BLOCK_SIZE,
-            runs: pack.file.index.runs.len(),
+            digest: pack.frames.digest.to_string(),
+            stored_bytes: pack.stored_size(),
+            bytes: u64::from(pack.frames.pages) * BLOCK_SIZE,
+            runs: pack.runs().len(),
             streamed: self.ticket.request.prefetch != Prefetch::None,
         });
         Summary {
@@ -94,7 +94,7 @@ impl Session {
     }
 
     pub fn pack_contents(&self) -> lazuli_rafs::Result<Trace> {
-        let runs = self.image.pack.as_ref().map(|pack| pack.file.index.runs.as_slice());
+        let runs = self.image.pack.as_ref().map(|pack| pack.runs());
         Trace::from_runs(&self.image.bootstrap, runs.unwrap_or_default())
     }
 }

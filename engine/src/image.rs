@@ -119,7 +119,7 @@ impl Image {
 
     /// Its metadata, blobs and pack.
     pub fn cache_files(&self) -> Vec<PathBuf> {
-        let blobs = self.blobs.iter().chain(self.pack.iter().map(|pack| &pack.file.frames));
+        let blobs = self.blobs.iter().chain(self.pack.iter().map(|pack| &pack.frames));
         blobs.map(|blob| blob.store.path().into()).chain(self.metadata_files()).collect()
     }
 
@@ -144,7 +144,7 @@ impl Image {
             return Some((Place::Stored(&self.blobs[blob]), page));
         }
         let pack = self.pack.as_ref()?;
-        let (frames, page) = (&*pack.file.frames, pack.find(blob, page)?);
+        let (frames, page) = (&*pack.frames, pack.placements.find(blob, page)?);
         frames.store.ready().contains(page..page + 1).then_some((Place::Stored(frames), page))
     }
 
@@ -158,7 +158,8 @@ impl Image {
 
     pub fn is_in_pack(&self, read: &Read) -> bool {
         self.pack.as_ref().is_some_and(|pack| {
-            read.extents(self).is_ok_and(|extents| extents.iter().all(|extent| pack.holds(extent)))
+            read.extents(self)
+                .is_ok_and(|extents| extents.iter().all(|extent| pack.placements.holds(extent)))
         })
     }
 
@@ -264,8 +265,8 @@ impl Image {
     async fn make_extent_ready(&self, extent: &Extent, patience: Patience) -> Result<Uncached> {
         let mut uncached = Uncached::default();
         if let Some(pack) = &self.pack {
-            let is_outside_pack = |page| pack.find(extent.blob, page).is_none();
-            if !pack.holds(extent) {
+            let is_outside_pack = |page| pack.placements.find(extent.blob, page).is_none();
+            if !pack.placements.holds(extent) {
                 uncached = self.demand(extent, is_outside_pack, patience).await?;
             }
             for page in self.missing_pages(extent).filter(|&page| !is_outside_pack(page)) {
@@ -305,10 +306,12 @@ impl Image {
         for same_blob in extents.chunk_by(|a, b| a.blob == b.blob) {
             self.blobs[same_blob[0].blob].store.replace_if_cut();
         }
-        if let Some(pack) =
-            self.pack.as_ref().filter(|pack| extents.iter().any(|extent| pack.holds(extent)))
+        if let Some(pack) = self
+            .pack
+            .as_ref()
+            .filter(|pack| extents.iter().any(|extent| pack.placements.holds(extent)))
         {
-            pack.file.frames.store.replace_if_cut();
+            pack.frames.store.replace_if_cut();
         }
     }
 }

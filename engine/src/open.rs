@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use lazuli_image::PARALLEL_RANGES;
 use lazuli_registry::oci::Platform;
 use lazuli_registry::{
     Client, Lane, Options, Reference, Repository, format_platform, host_platform, parse_platform,
@@ -16,12 +17,12 @@ use tokio::time::Instant;
 
 use crate::cache::{Backing, Cache, PulledImage, Shelf};
 use crate::link::Link;
-use crate::load::{BOOTSTRAP_RANGES, Loader};
+use crate::load::Loader;
 use crate::retry::{Failure, Patience, Retries, Verdict};
 use crate::runtimes::{Decoders, Workers};
 use crate::source::Source;
 use crate::{
-    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, decoded, describe, resolve,
+    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, decoded, describe,
 };
 
 /// Connections that are opened for background work while the manifest is on its way.
@@ -172,8 +173,8 @@ impl Engine {
         let prefetches = request.prefetch != Prefetch::None;
         let warming = (prefetches && !self.has_seen(&repository))
             .then(|| tokio::spawn(warm(repository.clone())));
-        let resolved = resolve::resolve(
-            &self.cache,
+        let manifest = lazuli_image::resolve(
+            &*self.cache,
             &repository,
             &platform,
             request.follow_referrers,
@@ -185,13 +186,9 @@ impl Engine {
             _ = tokio::time::timeout(WARM_GRACE, warming).await;
         }
 
-        let slot = self.slot((
-            request.reference.with_digest(resolved.document.descriptor.digest().clone()),
-            options.clone(),
-            backing,
-            request.identity,
-        ));
-        let bootstrap_key = resolved.bootstrap_layer.digest().as_ref();
+        let pinned = request.reference.with_digest(manifest.digest().clone());
+        let slot = self.slot((pinned.clone(), options.clone(), backing, request.identity));
+        let bootstrap_key = manifest.bootstrap_layer().digest().as_ref();
         let pin = self.cache.pin(&self.cache.path(Shelf::Bootstraps, bootstrap_key));
         let mut slot = slot.lock().await;
         let mut background = JoinSet::new();
@@ -205,15 +202,15 @@ impl Engine {
                 image
             }
             None => {
-                let source = self.source(repository, options.deadline());
-                let loader = Loader::new(&self.cache, backing, source, resolved, request);
-                let streams_pack = prefetches && backing == Backing::Own;
-                let mut image =
-                    loader.load(streams_pack.then_some(&mut background), notices).await?;
-                if let Some(pack) = image.pack.take_if(|_| backing == Backing::Kernel) {
-                    image.listed = pack.file.index.runs;
-                }
-                Arc::new(image)
+                let loader = Loader {
+                    cache: &self.cache,
+                    backing,
+                    source: self.source(repository, options.deadline()),
+                    origin: pinned.to_string(),
+                    identity: request.identity,
+                    prefetch: request.prefetch,
+                };
+                Arc::new(loader.load(manifest, &mut background, notices).await?)
             }
         };
         *slot = Arc::downgrade(&image);
@@ -236,7 +233,7 @@ impl Engine {
     /// An image that is opened again, as after a restart, needs no new connections at once.
     fn has_seen(&self, repository: &Repository) -> bool {
         let manifest = repository.reference().digest();
-        resolve::is_known(&self.cache, repository)
+        self.cache.path(Shelf::Tags, &repository.reference().to_string()).exists()
             || manifest
                 .is_some_and(|digest| self.cache.path(Shelf::Documents, digest.as_ref()).exists())
     }
@@ -289,6 +286,6 @@ async fn sync_regularly(cache: Arc<Cache>) {
 
 /// Opens the connections that bootstrap, config and pack need next.
 async fn warm(repository: Repository) {
-    let demand = repository.warm(Lane::Demand, BOOTSTRAP_RANGES as usize + 1);
+    let demand = repository.warm(Lane::Demand, PARALLEL_RANGES as usize + 1);
     tokio::join!(demand, repository.warm(Lane::Background, WARM_BACKGROUND_CONNECTIONS));
 }

@@ -54,8 +54,7 @@ impl Prefetcher {
             let predictor = Predictor::new(image.clone());
             match &image.pack {
                 Some(pack) if started.is_empty() => {
-                    started
-                        .spawn(pack::stream(&pack.file.frames, pack.useful_frames(&image.blobs)));
+                    started.spawn(pack::stream(&pack.frames, pack.useful_frames(&image.blobs)));
                 }
                 Some(_) => {}
                 None => predictor.expect_start(),

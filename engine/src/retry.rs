@@ -42,11 +42,16 @@ pub enum Failure {
 
 impl Failure {
     pub fn of(error: &Error) -> Self {
-        let error = match error {
-            Error::Corrupt { .. } | Error::Context { .. } => return Self::WrongAnswer,
-            Error::Registry(error) => &**error,
-            _ => return Self::Final,
-        };
+        match error {
+            Error::Corrupt { .. } | Error::Open(lazuli_image::Error::Context { .. }) => {
+                Self::WrongAnswer
+            }
+            Error::Registry(error) => Self::of_request(error),
+            _ => Self::Final,
+        }
+    }
+
+    pub fn of_request(error: &RegistryError) -> Self {
         match error {
             RegistryError::Unavailable { wait: Some(wait), .. } => {
                 Self::Outage(OUTAGE_PAUSE.max(*wait))

@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use futures_util::future::BoxFuture;
+use futures_util::stream;
 use lazuli_registry::oci::Digest;
-use lazuli_registry::{Body, Lane, Repository};
+use lazuli_registry::{BlobSource, Body, Lane, Repository};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -59,33 +61,47 @@ impl Source {
         priority: Priority,
         transfer: Transfer,
     ) -> Result<Download<'a>> {
-        let lane = if priority == Priority::Demand { Lane::Demand } else { Lane::Background };
-        self.requests.fetch_add(1, Relaxed);
-        let body = self.repository.range(digest, range.clone(), lane).await.map_err(Error::from);
-        if body.as_ref().is_err_and(|error| Failure::of(error) == Failure::WrongAnswer) {
-            self.repository.forget(digest);
-        }
-        let body = body?;
-        transfer.answered();
         let position = range.start;
+        let body = self.request(digest, range, priority, &transfer).await?;
         Ok(Download { source: self, digest, transfer, body, piece: Bytes::new(), position })
     }
 
-    /// Requests a range that a mount waits for.
-    pub(crate) async fn demand<'a>(
-        &'a self,
-        digest: &'a Digest,
+    async fn request(
+        &self,
+        digest: &Digest,
         range: Range<u64>,
-    ) -> Result<Download<'a>> {
+        priority: Priority,
+        transfer: &Transfer,
+    ) -> lazuli_registry::Result<Body> {
+        let lane = if priority == Priority::Demand { Lane::Demand } else { Lane::Background };
+        self.requests.fetch_add(1, Relaxed);
+        let body = self.repository.range(digest, range, lane).await;
+        match &body {
+            Ok(_) => transfer.answered(),
+            Err(error) if Failure::of_request(error) == Failure::WrongAnswer => {
+                self.repository.forget(digest)
+            }
+            Err(_) => {}
+        }
+        body
+    }
+
+    /// Waits for the link to admit a range that a reader or a mount waits for.
+    async fn begin_demand(&self, range: &Range<u64>) -> Transfer {
         let place = self.link.enqueue(Priority::Demand);
         place.turn().await;
-        let transfer = self.link.begin(Priority::Demand, range.end - range.start);
-        drop(place);
-        self.download(digest, range, Priority::Demand, transfer).await
+        self.link.begin(Priority::Demand, range.end - range.start)
     }
 
     pub async fn fetch(&self, digest: &Digest, range: Range<u64>) -> Result<Bytes> {
-        self.demand(digest, range.clone()).await?.take(range).await
+        let transfer = self.begin_demand(&range).await;
+        self.download(digest, range.clone(), Priority::Demand, transfer).await?.take(range).await
+    }
+
+    fn count_arrival(&self, transfer: &mut Transfer, piece: &Bytes) {
+        transfer.received(piece.len() as u64);
+        self.bytes.fetch_add(piece.len() as u64, Relaxed);
+        *self.last_arrival.lock() = Instant::now();
     }
 
     /// Pauses the image's requests during an outage, and tells the operator why its readers wait.
@@ -110,6 +126,36 @@ impl Source {
             tokio::time::sleep_until(since + duration).await;
             since = since.max(*self.last_arrival.lock());
         }
+    }
+}
+
+/// A source for opening its image. Each range is one that a mount waits for, and is counted as such.
+pub(crate) struct Demands(pub Arc<Source>);
+
+impl BlobSource for Demands {
+    fn range<'a>(
+        &'a self,
+        digest: &'a Digest,
+        range: Range<u64>,
+        _: Lane,
+    ) -> BoxFuture<'a, lazuli_registry::Result<Body>> {
+        Box::pin(async move {
+            let transfer = self.0.begin_demand(&range).await;
+            let body = self.0.request(digest, range, Priority::Demand, &transfer).await?;
+            let len = body.remaining();
+            let next = |(source, mut body, mut transfer): (Arc<Source>, Body, Transfer)| async {
+                let piece = body.next().await?;
+                if let Ok(piece) = &piece {
+                    source.count_arrival(&mut transfer, piece);
+                }
+                Some((piece, (source, body, transfer)))
+            };
+            Ok(Body::from_stream(len, stream::unfold((self.0.clone(), body, transfer), next)))
+        })
+    }
+
+    fn forget(&self, digest: &Digest) {
+        self.0.repository.forget(digest);
     }
 }
 
@@ -144,9 +190,7 @@ impl Download<'_> {
     async fn receive(&mut self) -> Result<()> {
         let ended = || Error::Unavailable(self.digest.to_string());
         self.piece = self.body.next().await.ok_or_else(ended)??;
-        self.transfer.received(self.piece.len() as u64);
-        self.source.bytes.fetch_add(self.piece.len() as u64, Relaxed);
-        *self.source.last_arrival.lock() = Instant::now();
+        self.source.count_arrival(&mut self.transfer, &self.piece);
         Ok(())
     }
 }

@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use memmap2::MmapMut;
-
 use crate::codec::{Compressor, Digest, Digester};
 use crate::context::Context;
 use crate::error::require;
 use crate::layout::{self, BLOCK_SIZE, CHUNK_COMPRESSED, ChunkRecord};
-use crate::mapped_vec::{MappedVec, anonymous_memory};
+use crate::memory::{MappedVec, Memory};
 use crate::{Blob, Bootstrap, Error, Result, zran};
 
 /// The least that can be fetched and decoded: one chunk, or several. Frames in a gzip layer may overlap.
@@ -73,6 +71,12 @@ impl ChunkTable {
         &self.chunks
     }
 
+    /// The chunk whose first page this is.
+    pub fn starting_at(&self, page: u32) -> Option<&Chunk> {
+        let position = self.chunks.binary_search_by_key(&page, |chunk| chunk.page).ok()?;
+        self.chunks.get(position)
+    }
+
     /// The positions in [`Self::chunks`] of those that hold any of `pages`.
     pub fn covering(&self, pages: &Range<u32>) -> Range<usize> {
         let start = self.chunks.partition_point(|chunk| chunk.pages().end <= pages.start);
@@ -93,15 +97,19 @@ impl ChunkTable {
         if scratch.len() < size {
             scratch.resize(size, 0);
         }
-        let decoded = &mut scratch[..size];
+        self.decode_into(chunk, stored, &mut scratch[..size])?;
+        Ok(&scratch[..size])
+    }
+
+    /// Decodes `chunk`'s frame into `decoded`, which has the frame's decoded size.
+    pub fn decode_into(&self, chunk: &Chunk, stored: &[u8], decoded: &mut [u8]) -> Result<()> {
         match &self.gzip {
             Some(gzip) => gzip
                 .checkpoint(chunk)?
                 .decode(stored, decoded)
-                .map_err(|error| Error::Decompress(error.to_string()))?,
-            None => chunk.frame.compressor.decompress(stored, decoded)?,
+                .map_err(|error| Error::Decompress(error.to_string())),
+            None => chunk.frame.compressor.decompress(stored, decoded),
         }
-        Ok(decoded)
     }
 
     /// Cuts `chunk` out of its decoded frame, and checks it against its digest.
@@ -151,14 +159,14 @@ impl ChunkTable {
 impl Bootstrap {
     /// One table for each blob. One with a [`Blob::context`] needs [`ChunkTable::locate_frames`] next.
     pub fn chunk_tables(&self) -> Result<Vec<ChunkTable>> {
-        self.chunk_tables_in(anonymous_memory)
+        self.chunk_tables_in(Memory::anonymous)
     }
 
     /// As [`Self::chunk_tables`], with each table in as many bytes as it asks of `allocate`.
     /// So the caller can keep a large one in a file.
     pub fn chunk_tables_in<E: From<Error>>(
         &self,
-        allocate: impl Fn(usize) -> std::result::Result<MmapMut, E>,
+        allocate: impl Fn(usize) -> std::result::Result<Memory, E>,
     ) -> std::result::Result<Vec<ChunkTable>, E> {
         let blobs = self.blobs();
         let records = self.chunk_records()?;

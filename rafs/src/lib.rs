@@ -1,6 +1,6 @@
 //! The RAFS v6 on-disk format: disk structures, a bounds-checked reader and the start-up pack's index.
 //!
-//! Everything here takes bytes and does no I/O. Images are untrusted: no input makes the reader
+//! Everything here takes bytes or [`Memory`], and reads no file. Images are untrusted: no input makes the reader
 //! panic, and [`Bootstrap::validate`] says whether a bootstrap may be shown to a kernel.
 
 pub mod acl;
@@ -13,7 +13,7 @@ mod error;
 pub mod inflate;
 mod inode;
 pub mod layout;
-mod mapped_vec;
+mod memory;
 pub mod oci;
 mod overlap;
 pub mod pack;
@@ -29,6 +29,7 @@ pub use chunk::{Chunk, ChunkTable, Frame};
 pub use directory::DirEntry;
 pub use error::{Error, Result, check_limit};
 pub use inode::{Extent, Inode, Kind};
+pub use memory::Memory;
 pub use overlap::Overlap;
 pub use trace::Trace;
 pub use xattr::Xattr;

@@ -16,7 +16,7 @@ use zerocopy::little_endian::U32;
 use crate::codec::{Compressor, Digest, Digester};
 use crate::error::require;
 use crate::layout::{BLOCK_SIZE, slice_at, struct_at};
-use crate::mapped_vec::{MappedVec, anonymous_memory};
+use crate::memory::{MappedVec, Memory};
 use crate::{Chunk, ChunkTable, Error, Frame, Result, disk_structs};
 
 pub const VERSION: u32 = 1;
@@ -138,7 +138,7 @@ impl Index {
     /// Describes the pack as a blob whose chunks are the frames, so that it is fetched like any other.
     pub fn chunk_table(&self, location: &IndexLocation) -> Result<ChunkTable> {
         let (mut page, mut offset) = (0, u64::from(location.stored_size));
-        let mut chunks = MappedVec::new(anonymous_memory(self.frames.len() * size_of::<Chunk>())?);
+        let mut chunks = MappedVec::new(Memory::anonymous(self.frames.len() * size_of::<Chunk>())?);
         for (index, record) in (0..).zip(&self.frames) {
             let (size, stored_size) =
                 (record.pages.get().saturating_mul(BLOCK_SIZE as u32), record.stored_size.get());

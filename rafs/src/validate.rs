@@ -174,12 +174,9 @@ impl Validator<'_> {
 
         let mut remaining = file.size;
         for index in indexes {
-            let (page, size) = (index.block.get(), remaining.min(chunk_size));
+            let size = remaining.min(chunk_size);
             let table = self.tables.get(usize::from(index.device).wrapping_sub(1));
-            let chunk = table.and_then(|table| {
-                let position = table.chunks.binary_search_by_key(&page, |chunk| chunk.page).ok()?;
-                table.chunks.get(position)
-            });
+            let chunk = table.and_then(|table| table.starting_at(index.block.get()));
             if chunk.is_none_or(|chunk| u64::from(chunk.size) != size) {
                 return Err(file.bad("uses a chunk that has no digest in the chunk table"));
             }

@@ -13,6 +13,7 @@ mod pins;
 mod pulled;
 pub mod sealed;
 mod sparse;
+mod storage;
 mod store;
 mod unnamed;
 mod verify;

@@ -1,15 +1,15 @@
 //! Finds the RAFS image that was published as a referrer of an ordinary one.
 
-use lazuli_rafs::oci::{BOOTSTRAP_ANNOTATION, MANIFEST_ARTIFACT_TYPE, PACK_ANNOTATION};
+use lazuli_rafs::oci::MANIFEST_ARTIFACT_TYPE;
 use lazuli_registry::oci::{Descriptor, Digest, MediaType};
-use lazuli_registry::{Document, Manifest, Repository, Result};
+use lazuli_registry::{Document, Repository, Result};
 
-use super::resolve::annotation;
+use crate::RafsManifest;
 
 const MAX_CANDIDATES: usize = 8;
 
 /// Of several, takes the last that the registry lists, and prefers one with a start-up pack.
-pub async fn find(repository: &Repository, subject: &Digest) -> Result<Option<Document>> {
+pub async fn find(repository: &Repository, subject: &Digest) -> Result<Option<RafsManifest>> {
     // nydusify gives no type, and registries then report that of the config.
     let may_be_rafs = |entry: &&Descriptor| {
         entry.artifact_type().as_ref().is_none_or(|kind| {
@@ -25,15 +25,14 @@ pub async fn find(repository: &Repository, subject: &Digest) -> Result<Option<Do
             other => other?,
         };
         let Ok(document) = Document::from_content(document.bytes) else { continue };
-        let Ok(Manifest::Image(manifest)) = document.parse() else { continue };
-        let has = |key| manifest.layers().iter().any(|layer| annotation(layer, key).is_some());
-        let is_about = manifest.subject().as_ref().is_some_and(|named| named.digest() == subject);
-        if is_about && has(BOOTSTRAP_ANNOTATION) {
-            if has(PACK_ANNOTATION) {
-                return Ok(Some(document));
-            }
-            found.get_or_insert(document);
+        let Ok(Some(manifest)) = RafsManifest::parse(&document) else { continue };
+        if manifest.subject() != Some(subject) {
+            continue;
         }
+        if manifest.pack_layer().is_some() {
+            return Ok(Some(manifest));
+        }
+        found.get_or_insert(manifest);
     }
     Ok(found)
 }
