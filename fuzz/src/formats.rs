@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::sync::LazyLock;
 
 use lazuli_builder::{Builder, Options, Sink, Storage};
-use lazuli_rafs::codec::{Compressor, Digester};
+use lazuli_rafs::codec::Digester;
 use lazuli_rafs::pack::{FrameRecord, Index, IndexLocation, Run};
 use lazuli_rafs::{Bootstrap, Kind};
 use lazuli_smoke::layers::{Item, Layer, noise, tar};
@@ -89,41 +89,55 @@ pub fn bootstrap(input: &[u8]) {
     assert!(read_all(bytes) || input.len() >= 3);
 }
 
+/// The sample as an index-only image, which has a context table.
+pub(crate) struct IndexOnly {
+    pub gzip_layer: Vec<u8>,
+    pub bootstrap: Bootstrap,
+    /// Decoded, and followed by its header.
+    pub context: Vec<u8>,
+}
+
+pub(crate) static INDEX_ONLY: LazyLock<IndexOnly> = LazyLock::new(|| {
+    let gzip_layer = sample().blob;
+    let digest = Digester::Sha256.digest(&gzip_layer);
+    let storage = Storage::Layer { digest, size: gzip_layer.len() as u64 };
+    let (bootstrap, index) = build(std::slice::from_ref(&gzip_layer), storage).unwrap();
+    let bootstrap = Bootstrap::parse(bootstrap.into()).unwrap();
+    let (_, range) = bootstrap.blobs()[0].context().unwrap();
+    let stored = &index[range.start as usize..range.end as usize];
+    let table_size = bootstrap.blobs()[0].entry.context_compressed_size.get();
+    let (table, header) = stored.split_at(table_size as usize);
+    let context = [&zstd::decode_all(table).unwrap(), header].concat();
+    IndexOnly { gzip_layer, bootstrap, context }
+});
+
+/// Whether a table gives the right bytes for all of its chunks from the sample's gzip layer.
+pub(crate) fn has_right_chunks(table: &lazuli_rafs::ChunkTable) -> bool {
+    let mut scratch = Vec::new();
+    let mut is_right = true;
+    for members in table.chunks().chunk_by(|a, b| a.frame == b.frame) {
+        let range = members[0].frame.stored();
+        let stored = INDEX_ONLY.gzip_layer.get(range.start as usize..range.end as usize);
+        is_right &= table
+            .decode(&members[0], stored.unwrap_or_default(), &mut scratch)
+            .is_ok_and(|frame| members.iter().all(|chunk| table.verified(chunk, frame).is_ok()));
+    }
+    is_right
+}
+
 /// A damaged table of a gzip layer's frames, read as that or as a table of batches.
 pub fn blob_metadata(input: &[u8]) {
-    static VALID: LazyLock<(Bootstrap, Vec<u8>, Vec<u8>)> = LazyLock::new(|| {
-        let layer = sample().blob;
-        let storage =
-            Storage::Layer { digest: Sha256::digest(&layer).into(), size: layer.len() as u64 };
-        let (bytes, index) = build(std::slice::from_ref(&layer), storage).unwrap();
-        let bootstrap = Bootstrap::parse(bytes.into()).unwrap();
-        let (entry, range) =
-            (bootstrap.blobs()[0].entry, bootstrap.blobs()[0].context().unwrap().1);
-        let stored = &index[range.start as usize..range.end as usize];
-        let (table, header) = stored.split_at(entry.context_compressed_size.get() as usize);
-        let mut plain = vec![0; entry.context_uncompressed_size.get() as usize];
-        Compressor::Zstd.decompress(table, &mut plain).unwrap();
-        (bootstrap, [&plain, header].concat(), layer)
-    });
-    let (bootstrap, valid, layer) = &*VALID;
-    let (mut blob, mut stored) = (bootstrap.blobs()[0].clone(), valid.clone());
-    (blob.entry.context_compressor, blob.entry.context_compressed_size) =
-        (0.into(), blob.entry.context_uncompressed_size);
+    let mut blob = INDEX_ONLY.bootstrap.blobs()[0].clone();
+    blob.entry.context_compressor = 0.into();
+    blob.entry.context_compressed_size = blob.entry.context_uncompressed_size;
     if input.len() % 3 == 1 {
         blob.entry.features = lazuli_rafs::layout::blob_feature::BATCH.into();
     }
+    let mut stored = INDEX_ONLY.context.clone();
     patch(&mut stored, input);
-    let (mut table, mut scratch) = (bootstrap.chunk_tables().unwrap().remove(0), Vec::new());
+    let mut table = INDEX_ONLY.bootstrap.chunk_tables().unwrap().remove(0);
     let memory = vec![0; blob.context_size().unwrap()];
-    let mut is_right = table.locate_frames(&blob, &stored, memory).is_ok();
-    let chunks = if is_right { table.chunks() } else { &[] };
-    for members in chunks.chunk_by(|a, b| a.frame == b.frame) {
-        let range = members[0].frame.stored();
-        let frame = layer.get(range.start as usize..range.end as usize).unwrap_or_default();
-        is_right &= table
-            .decode(&members[0], frame, &mut scratch)
-            .is_ok_and(|frame| members.iter().all(|chunk| table.verified(chunk, frame).is_ok()));
-    }
+    let is_right = table.locate_frames(&blob, &stored, memory).is_ok() && has_right_chunks(&table);
     assert!(is_right || !input.is_empty());
 }
 

@@ -4,9 +4,11 @@
 #![allow(clippy::unwrap_used, reason = "a panic is a finding")]
 
 mod formats;
+mod open;
 mod protocols;
 
 pub use self::formats::{blob_metadata, bootstrap, layers, pack};
+pub use self::open::open;
 pub use self::protocols::{cachefiles, challenges, names, virtio};
 
 /// Takes each three bytes of `input` as a position in `bytes` and its new value. Random bytes would
@@ -27,8 +29,17 @@ mod tests {
     fn every_target_holds_on_noise() {
         for seed in 0..100 {
             let input = lazuli_smoke::layers::noise(seed, seed as usize);
-            let targets =
-                [blob_metadata, bootstrap, cachefiles, challenges, layers, names, pack, virtio];
+            let targets = [
+                blob_metadata,
+                bootstrap,
+                cachefiles,
+                challenges,
+                layers,
+                names,
+                open,
+                pack,
+                virtio,
+            ];
             targets.into_iter().for_each(|target| target(&input));
         }
     }
