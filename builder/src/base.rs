@@ -36,13 +36,16 @@ impl Base {
         for ((blob, table), position) in blobs.into_iter().take(MAX_BLOBS).zip(0..) {
             base.blobs.push(blob.entry);
             for chunk in table.chunks() {
-                let (size, stored_size) = (chunk.size, chunk.frame.stored_size);
+                let size = chunk.size;
+                let stored_size = chunk.frame.stored_size;
                 // The chunk table that we write tells raw from compressed by the sizes.
                 if (size == stored_size) != (chunk.frame.compressor == Compressor::None) {
                     continue;
                 }
                 base.positions.entry(chunk.digest).or_insert(base.chunks.len() as u32);
-                let (digest, index, block) = (chunk.digest, chunk.index, chunk.page);
+                let digest = chunk.digest;
+                let index = chunk.index;
+                let block = chunk.page;
                 let stored_offset = chunk.frame.offset;
                 let chunk = Chunk { digest, index, size, stored_size, stored_offset, block };
                 base.chunks.push((position, chunk));

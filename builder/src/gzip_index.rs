@@ -70,7 +70,8 @@ impl<'a, R: BufRead> Indexer<'a, R> {
     }
 
     fn note_block(&mut self, bits: u8) -> io::Result<()> {
-        let (position, byte) = (self.position, self.last_byte);
+        let position = self.position;
+        let byte = self.last_byte;
         if self.index.marks.last().is_none_or(|last| position.decoded - last.decoded >= STEP) {
             self.index.marks.push(position);
         }

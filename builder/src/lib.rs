@@ -82,7 +82,8 @@ pub struct Builder {
 impl Builder {
     /// `base` has the same chunk size, or is the empty default.
     pub fn new(options: &Options, base: Arc<Base>) -> Result<Self, Error> {
-        let (chunk_size, threads) = (options.chunk_size, options.threads.get());
+        let chunk_size = options.chunk_size;
+        let threads = options.threads.get();
         if !chunk_size.is_power_of_two()
             || !(BLOCK_SIZE as u32..=MAX_CHUNK_SIZE).contains(&chunk_size)
         {

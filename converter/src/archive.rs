@@ -14,7 +14,9 @@ const BLOCK: u64 = 512;
 
 /// Returns the paths of the sockets, which no tar can hold.
 pub fn write(content: &Content, out: &mut impl Write) -> Result<Vec<String>, Error> {
-    let (mut reader, mut first_paths, mut sockets) = (content.reader(), HashMap::new(), Vec::new());
+    let mut reader = content.reader();
+    let mut first_paths = HashMap::new();
+    let mut sockets = Vec::new();
     let mut visit = |path: &[u8], inode: &Inode| {
         let shown = || String::from_utf8_lossy(path).into_owned();
         if inode.kind == Kind::Socket {
@@ -67,7 +69,8 @@ fn headers(name: &[u8], inode: &Inode, hard_link: Option<&Vec<u8>>) -> Result<Ve
         (_, Kind::Fifo) => (EntryType::Fifo, &[][..]),
         (_, Kind::File | Kind::Socket) => (EntryType::Regular, &[][..]),
     };
-    let (mut header, mut records) = (Header::new_ustar(), Vec::new());
+    let mut header = Header::new_ustar();
+    let mut records = Vec::new();
     let fields = header.as_old_mut();
     for (key, text, field) in
         [("path", name, &mut fields.name), ("linkpath", link, &mut fields.linkname)]
@@ -79,7 +82,8 @@ fn headers(name: &[u8], inode: &Inode, hard_link: Option<&Vec<u8>>) -> Result<Ve
     }
     if inode.mtime_nanos != 0 || inode.mtime < 0 {
         let nanos = i128::from(inode.mtime) * 1_000_000_000 + i128::from(inode.mtime_nanos);
-        let (sign, nanos) = (if nanos < 0 { "-" } else { "" }, nanos.abs());
+        let sign = if nanos < 0 { "-" } else { "" };
+        let nanos = nanos.abs();
         let time = format!("{sign}{}.{:09}", nanos / 1_000_000_000, nanos % 1_000_000_000);
         add_record(&mut records, b"mtime", time.as_bytes());
     }

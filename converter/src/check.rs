@@ -105,7 +105,8 @@ fn check_seal(image: &Converted) -> Result<bool, Error> {
 fn check_chunks(content: &Content) -> Result<Aliases, Error> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let share = |number: usize| {
-        let (mut reader, mut aliases) = (content.reader(), Aliases::new());
+        let mut reader = content.reader();
+        let mut aliases = Aliases::new();
         for (blob, table) in content.tree.tables.iter().enumerate() {
             let frames = table.chunks().chunk_by(|a, b| a.frame == b.frame);
             for chunk in frames.skip(number).step_by(threads).flatten() {

@@ -37,7 +37,8 @@ pub async fn compare_with_source(
     let original = find_original(source, image).await?;
     let mut options = Options { no_reuse: true, ..Options::default() };
     options.builder.chunk_size = tree.bootstrap.chunk_size();
-    let (options, tally) = (&options, &Tally::default());
+    let options = &options;
+    let tally = &Tally::default();
     let job = Job { destination: source, options, progress, tally, bases: &[], only_hashes: true };
     progress(Progress::Expected(original.size()));
     let built = job.build_layers(source, &original.layers, None).await?;
@@ -56,7 +57,8 @@ pub async fn compare_with_source(
 }
 
 async fn find_original(source: &Repository, image: &Converted) -> Result<SourceImage, Error> {
-    let (mut offered, mut reason) = (Vec::new(), None);
+    let mut offered = Vec::new();
+    let mut reason = None;
     let named =
         image.manifest.get("annotations").and_then(|all| all[SOURCE_DIGEST_ANNOTATION].as_str());
     let is_named = |document: &Document| named == Some(document.descriptor.digest().as_ref());

@@ -52,7 +52,8 @@ pub async fn export(
     let job = Job { destination, options, progress, tally, bases: &[], only_hashes: false };
     let mut root = repository.resolve().await?;
     let has_index = is_index(root.descriptor.media_type());
-    let (mut entries, mut images) = (Vec::new(), Vec::new());
+    let mut entries = Vec::new();
+    let mut images = Vec::new();
     for image in Converted::find(repository, &root, &options.platforms).await? {
         let (content, _) = image.download(repository, progress).await?;
         let (layer, diff_id) = job.export_layer(content).await?;

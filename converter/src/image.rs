@@ -55,7 +55,8 @@ impl Job<'_> {
             size: layer.descriptor.size(),
             reused,
         });
-        let (layer_reports, merged) = (layer_reports.collect(), layers.clone());
+        let layer_reports = layer_reports.collect();
+        let merged = layers.clone();
         let ((gzip, diff_id), used) = blocking(move || {
             let bootstrap = built.bootstrap(&merged)?;
             drop(built);

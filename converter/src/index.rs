@@ -105,7 +105,9 @@ impl<'a> Walk<'a> {
         if depth >= MAX_NESTING {
             return Err(Error::Limit { most: MAX_NESTING, what: "nested indexes" });
         }
-        let (mut kept, mut first_reason, mut unwanted) = (Vec::new(), None, false);
+        let mut kept = Vec::new();
+        let mut first_reason = None;
+        let mut unwanted = false;
         for entry in entries {
             match self.convert_entry(&entry, depth).await {
                 Ok(Some(converted)) => {
@@ -167,7 +169,9 @@ impl<'a> Walk<'a> {
 
 /// Every manifest at or beneath `root`.
 pub async fn leaves(repository: &Repository, root: &Document) -> Result<Vec<Document>, Error> {
-    let (mut pending, mut found, mut count) = (vec![root.clone()], Vec::new(), 0);
+    let mut pending = vec![root.clone()];
+    let mut found = Vec::new();
+    let mut count = 0;
     while let Some(document) = pending.pop() {
         if !is_index(document.descriptor.media_type()) {
             found.push(document);

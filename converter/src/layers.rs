@@ -58,7 +58,8 @@ impl Job<'_> {
         folder: &Path,
         base: Option<&BaseImage<'_>>,
     ) -> Result<Built, Error> {
-        let (builder, folder) = (self.builder(base)?, folder.to_owned());
+        let builder = self.builder(base)?;
+        let folder = folder.to_owned();
         let fill = move |part: &mut PartWriter<_>| Ok(part.add_folder(&folder)?);
         let part = self.build_part(&builder, Storage::Difference, fill).await?.part;
         Ok(Built { builder, parts: vec![part], histories: vec![History::default()] })
@@ -105,7 +106,8 @@ impl Job<'_> {
         let (storage, variant) = match plan.base {
             _ if self.only_hashes => (Storage::Nowhere, "nowhere"),
             _ if self.options.index_only => {
-                let (digest, size) = (layers[0].sha256()?, layers[0].descriptor.size());
+                let digest = layers[0].sha256()?;
+                let size = layers[0].descriptor.size();
                 (Storage::Layer { digest, size }, "index")
             }
             // A layer that the base has as a whole is best shared as a whole.
@@ -196,7 +198,8 @@ impl Job<'_> {
         storage: Storage,
         fill: impl FnOnce(&mut PartWriter<BlobWriter>) -> Result<(), Error> + Send + 'static,
     ) -> Result<Listed, Error> {
-        let (builder, (sink, messages)) = (builder.clone(), BlobWriter::new());
+        let builder = builder.clone();
+        let (sink, messages) = BlobWriter::new();
         let build = blocking(move || {
             let mut part = builder.part(storage, sink);
             fill(&mut part)?;

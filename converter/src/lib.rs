@@ -97,13 +97,15 @@ pub async fn convert(
     options: &Options,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Report, Error> {
-    let (started, tally) = (Instant::now(), &Tally::default());
+    let started = Instant::now();
+    let tally = &Tally::default();
     if options.publish == Publish::Referrer && destination.is_local() {
         return Err(Error::LocalReferrer);
     }
     let bases = &bases(options).await?;
     let job = Job { destination, options, progress, tally, bases, only_hashes: false };
-    let (root, mut walk) = (source.resolve().await?, index::Walk::new(job, source));
+    let root = source.resolve().await?;
+    let mut walk = index::Walk::new(job, source);
     let converted = walk.convert_root(&root).await?;
     let mut subjects = vec![root.descriptor.digest().clone()];
     subjects.extend(walk.pairs.iter().map(|pair| pair.original.digest().clone()));
@@ -127,7 +129,9 @@ pub async fn build(
     options: &Options,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Report, Error> {
-    let (started, tally, bases) = (Instant::now(), &Tally::default(), &bases(options).await?);
+    let started = Instant::now();
+    let tally = &Tally::default();
+    let bases = &bases(options).await?;
     let job = Job { destination, options, progress, tally, bases, only_hashes: false };
     let platform = options.platforms.first().cloned().unwrap_or_else(host_platform);
     let base = job.base(&platform).await?;

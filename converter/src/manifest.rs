@@ -29,7 +29,8 @@ pub struct Blobs {
 
 impl Job<'_> {
     pub(crate) fn own_blobs(self, built: &Built, mut layers: &[SourceLayer]) -> Blobs {
-        let (mut listed, mut per_layer) = (HashSet::new(), Vec::new());
+        let mut listed = HashSet::new();
+        let mut per_layer = Vec::new();
         for (part, history) in built.parts.iter().zip(&built.histories) {
             let blob = blob_descriptor(part).filter(|blob| listed.insert(blob.digest().clone()));
             per_layer.push(blob.map(|blob| {

@@ -91,7 +91,8 @@ async fn with_pack(
     let old_config = descriptor(manifest.get("config").unwrap_or(&Value::Null))?;
     let mut config =
         parse_object("config", &source.read_blob(&old_config, MAX_CONFIG_SIZE).await?)?;
-    let (mut no_layers, mut no_diff_ids) = (Vec::new(), Vec::new());
+    let mut no_layers = Vec::new();
+    let mut no_diff_ids = Vec::new();
     let layers = list(&mut manifest, &["layers"]).unwrap_or(&mut no_layers);
     let diff_ids = list(&mut config, &["rootfs", "diff_ids"]).unwrap_or(&mut no_diff_ids);
     if layers.is_empty() || layers.len() != diff_ids.len() {

@@ -66,7 +66,8 @@ impl Frames {
         for run in &runs {
             let mut left = run.bytes();
             while !left.is_empty() {
-                let (start, len) = (batch.len(), (left.end - left.start) as usize);
+                let start = batch.len();
+                let len = (left.end - left.start) as usize;
                 batch.resize(batch_size.min(start + len), 0);
                 read(run.nid.get().into(), left.start, &mut batch[start..])?;
                 left.start += (batch.len() - start) as u64;

@@ -166,7 +166,8 @@ impl Job<'_> {
         layer: &Descriptor,
         pieces: Sender<Bytes>,
     ) -> Result<()> {
-        let (mut body, mut hasher) = (source.blob(layer).await?, Hasher::default());
+        let mut body = source.blob(layer).await?;
+        let mut hasher = Hasher::default();
         loop {
             let piece = body.next().await.transpose()?.unwrap_or_default();
             hasher.update(&piece);

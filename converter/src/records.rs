@@ -120,7 +120,8 @@ impl Job<'_> {
             }
         };
         let bytes = repository.read_blob(&descriptor, MAX_LISTING_SIZE).await?;
-        let (builder, listing) = (builder.clone(), bytes.clone());
+        let builder = builder.clone();
+        let listing = bytes.clone();
         let part = blocking(move || Ok(builder.load(&listing)?)).await?;
         if let Some(blob) = blob_descriptor(&part) {
             self.destination.copy_blob(&blob, repository).await?;

@@ -36,6 +36,7 @@ struct Spent {
 }
 
 impl Budget {
+    /// An unspent budget, whose files go to `storage`.
     pub fn new(storage: Arc<dyn Storage>) -> Self {
         Self { storage, spent: Mutex::default() }
     }

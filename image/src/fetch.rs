@@ -23,6 +23,7 @@ pub struct Fetcher<'a> {
 }
 
 impl<'a> Fetcher<'a> {
+    /// Starts one attempt to open an image, with a fresh budget.
     pub fn new(source: &'a dyn BlobSource, storage: Arc<dyn Storage>) -> Self {
         Self { source, budget: Arc::new(Budget::new(storage.clone())), storage }
     }

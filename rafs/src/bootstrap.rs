@@ -83,30 +83,37 @@ impl Bootstrap {
         Ok(Self { bytes, superblock, extension, blobs })
     }
 
+    /// The whole file, as a kernel would read it.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
+    /// The blobs in the order by which files and extents name them.
     pub fn blobs(&self) -> &[Blob] {
         &self.blobs
     }
 
+    /// The size of every chunk of a file but its last.
     pub fn chunk_size(&self) -> u32 {
         self.extension.chunk_size.get()
     }
 
+    /// The number of the root directory's inode.
     pub fn root_nid(&self) -> u64 {
         self.superblock.root_nid.get().into()
     }
 
+    /// The root directory.
     pub fn root(&self) -> Result<Inode<'_>> {
         self.inode(self.root_nid())
     }
 
+    /// The inode with this number. Its header is checked, but not that a directory names it.
     pub fn inode(&self, nid: u64) -> Result<Inode<'_>> {
         Inode::parse(self, nid)
     }
 
+    /// The chunk table as it lies on disk.
     pub fn chunk_records(&self) -> Result<&[ChunkRecord]> {
         let count = self.extension.chunk_table_size.get() / size_of::<ChunkRecord>() as u64;
         check_limit("the number of chunks", count, layout::MAX_CHUNKS)?;
@@ -122,7 +129,8 @@ impl std::fmt::Debug for Bootstrap {
 
 /// Allows no feature that would make a kernel read the image differently from this crate.
 fn check_superblock(superblock: &Superblock) -> Result<()> {
-    let (compat, incompat) = (superblock.feature_compat.get(), superblock.feature_incompat.get());
+    let compat = superblock.feature_compat.get();
+    let incompat = superblock.feature_incompat.get();
     if superblock.magic != layout::MAGIC || compat & layout::COMPAT_RAFS_V6 == 0 {
         return Err(Error::NotRafs);
     }

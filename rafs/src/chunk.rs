@@ -40,6 +40,7 @@ pub struct ChunkTable {
 }
 
 impl Frame {
+    /// Its bytes in the blob as a registry stores that.
     pub fn stored(&self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.stored_size)
     }
@@ -57,6 +58,7 @@ impl Frame {
 }
 
 impl Chunk {
+    /// Its pages in the uncompressed blob.
     pub fn pages(&self) -> Range<u32> {
         self.page..self.page + layout::blocks(self.size.into()) as u32
     }
@@ -67,6 +69,7 @@ impl ChunkTable {
         Self { chunks, digester, gzip: None }
     }
 
+    /// The chunks in the order of their pages.
     pub fn chunks(&self) -> &[Chunk] {
         &self.chunks
     }

@@ -77,6 +77,7 @@ impl Digester {
             .ok_or_else(|| Error::Unsupported(format!("digest algorithm {code}")))
     }
 
+    /// Hashes `data`.
     pub fn digest(self, data: &[u8]) -> Digest {
         match self {
             Self::Blake3 => blake3::hash(data).into(),
@@ -84,6 +85,7 @@ impl Digester {
         }
     }
 
+    /// Fails with [`Error::DigestMismatch`] unless `data` has this digest.
     pub fn verify(self, data: &[u8], expected: &Digest) -> Result<()> {
         if self.digest(data) == *expected { Ok(()) } else { Err(Error::DigestMismatch) }
     }

@@ -15,6 +15,7 @@ pub struct DirEntry<'a> {
 }
 
 impl DirEntry<'_> {
+    /// Whether it is `.` or `..`.
     pub fn is_dot(&self) -> bool {
         matches!(self.name, b"." | b"..")
     }
@@ -46,6 +47,7 @@ impl<'a> Inode<'a> {
         })
     }
 
+    /// Finds one name in this directory, by binary search.
     pub fn lookup(&self, name: &[u8]) -> Result<Option<DirEntry<'a>>> {
         let first_name = |block| self.name_in(self.dirents(block)?, 0);
         let block = match layout::blocks(self.size) {
@@ -86,7 +88,8 @@ impl<'a> Inode<'a> {
     }
 
     fn entry_in(&self, content: Block<'a>, block: u64, index: u64) -> Result<DirEntry<'a>> {
-        let (name, dirent) = (self.name_in(content, index)?, &content.1[index as usize]);
+        let name = self.name_in(content, index)?;
+        let dirent = &content.1[index as usize];
         let kind = Kind::ALL.get(usize::from(dirent.file_type).wrapping_sub(1));
         let kind = kind.filter(|_| dirent.reserved == 0);
         let kind = *kind.ok_or_else(|| self.bad("has a damaged directory entry"))?;
@@ -103,7 +106,8 @@ fn last_not_after<'a>(
     count: u64,
     name_at: impl Fn(u64) -> Result<&'a [u8]>,
 ) -> Result<Option<u64>> {
-    let (mut low, mut high) = (0, count);
+    let mut low = 0;
+    let mut high = count;
     while low < high {
         let middle = low.midpoint(high);
         let found = name_at(middle)?;

@@ -25,6 +25,7 @@ pub struct Step {
 }
 
 impl Inflater {
+    /// Starts at a gzip header.
     pub fn gzip() -> io::Result<Self> {
         Self::new(GZIP)
     }
@@ -32,7 +33,8 @@ impl Inflater {
     /// Starts at a block whose first `bits` are the top ones of `byte`, and which follows `window`.
     pub(crate) fn resume(byte: u8, bits: u8, window: &[u8]) -> io::Result<Self> {
         let mut inflater = Self::new(RAW)?;
-        let (bits, length) = (i32::from(bits % 8), window.len().min(WINDOW_SIZE) as u32);
+        let bits = i32::from(bits % 8);
+        let length = window.len().min(WINDOW_SIZE) as u32;
         // SAFETY: the stream is initialised.
         check(unsafe {
             zlib::inflatePrime(&mut *inflater.0, bits, i32::from(byte) >> (8 - bits))
@@ -43,7 +45,8 @@ impl Inflater {
     }
 
     fn new(format: i32) -> io::Result<Self> {
-        let (mut stream, size) = (Box::<z_stream>::default(), size_of::<z_stream>() as i32);
+        let mut stream = Box::<z_stream>::default();
+        let size = size_of::<z_stream>() as i32;
         // SAFETY: the stream has its default allocator, and version and size are the library's own.
         check(unsafe { zlib::inflateInit2_(&mut *stream, format, zlib::zlibVersion(), size) })?;
         Ok(Self(stream))
@@ -79,7 +82,8 @@ impl Inflater {
 
     /// The output that the next block may refer to.
     pub fn window(&self) -> io::Result<Vec<u8>> {
-        let (mut window, mut length) = (vec![0; WINDOW_SIZE], 0);
+        let mut window = vec![0; WINDOW_SIZE];
+        let mut length = 0;
         // SAFETY: the stream is initialised, and no window is larger than this buffer.
         check(unsafe { zlib::inflateGetDictionary(&*self.0, window.as_mut_ptr(), &mut length) })?;
         window.truncate(length as usize);

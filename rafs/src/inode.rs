@@ -45,6 +45,7 @@ impl Kind {
         }
     }
 
+    /// The kind that the type bits of `st_mode` stand for, if any.
     pub fn from_mode(mode: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.mode() == mode & 0o170000)
     }
@@ -78,10 +79,12 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// Its length in bytes.
     pub fn size(&self) -> usize {
         (self.bytes.end - self.bytes.start) as usize
     }
 
+    /// The pages that hold any of its bytes.
     pub fn pages(&self) -> Range<u32> {
         (self.bytes.start / BLOCK_SIZE) as u32..layout::blocks(self.bytes.end) as u32
     }
@@ -90,7 +93,8 @@ impl Extent {
 impl<'a> Inode<'a> {
     pub(crate) fn parse(bootstrap: &'a Bootstrap, nid: u64) -> Result<Self> {
         let bad = |problem| Error::BadInode { nid, problem };
-        let (bytes, superblock) = (bootstrap.bytes(), &bootstrap.superblock);
+        let bytes = bootstrap.bytes();
+        let superblock = &bootstrap.superblock;
         let offset = nid
             .saturating_mul(SLOT_SIZE)
             .saturating_add(u64::from(superblock.meta_block.get()) * BLOCK_SIZE);
@@ -150,6 +154,7 @@ impl<'a> Inode<'a> {
         if matches!(self.kind, Kind::CharDevice | Kind::BlockDevice) { self.union } else { 0 }
     }
 
+    /// Where a symbolic link points. Fails for any other kind of file.
     pub fn symlink_target(&self) -> Result<&'a [u8]> {
         if self.kind != Kind::Symlink || !(1..=layout::MAX_SYMLINK_LEN).contains(&self.size) {
             return Err(self.bad("is not a valid symbolic link"));
@@ -190,7 +195,8 @@ impl<'a> Inode<'a> {
         let indexes = self.chunk_indexes()?;
         let chunk_size = u64::from(self.bootstrap.chunk_size());
         let mut extents: Vec<Extent> = Vec::new();
-        let (mut position, end) = (range.start, range.end.min(self.size));
+        let mut position = range.start;
+        let end = range.end.min(self.size);
         while position < end {
             let index = indexes
                 .get((position / chunk_size) as usize)

@@ -299,6 +299,7 @@ disk_structs! {
 }
 
 impl ChunkIndex {
+    /// Names chunk `index` of the blob at position `blob`, which starts at `block` there.
     pub fn new(blob: u8, index: u32, block: u32) -> Self {
         let [low, middle, high, _] = index.to_le_bytes();
         Self {
@@ -319,7 +320,8 @@ impl ContextEntryV1 {
     /// Both sizes are at least 1. A chunk counts as compressed exactly when they differ.
     pub fn new(block: u32, size: u32, stored_offset: u64, stored_size: u32) -> Self {
         let split = |size: u32| (u64::from(size - 1) >> 20, u64::from(size - 1) << 44);
-        let ((size_high, size_low), (stored_high, stored_low)) = (split(size), split(stored_size));
+        let (size_high, size_low) = split(size);
+        let (stored_high, stored_low) = split(stored_size);
         Self {
             uncompressed: (size_high << 8 | u64::from(block) << 12 | size_low).into(),
             compressed: (stored_offset | stored_high << 40 | stored_low).into(),

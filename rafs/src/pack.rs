@@ -59,6 +59,7 @@ impl Run {
         }
     }
 
+    /// The run's pages in its file.
     pub fn page_range(&self) -> Range<u32> {
         self.page.get()..self.page.get().saturating_add(self.pages.get())
     }
@@ -105,6 +106,7 @@ impl Index {
         Ok((stored, location))
     }
 
+    /// Checks the first bytes of a pack against the manifest's description, and parses them.
     pub fn decode(stored: &[u8], location: &IndexLocation) -> Result<Self> {
         Digester::Blake3.verify(stored, &location.digest)?;
         let mut bytes = vec![0; location.decoded_size as usize];
@@ -131,17 +133,19 @@ impl Index {
         Ok(index)
     }
 
+    /// How many pages the pack holds.
     pub fn pages(&self) -> u64 {
         self.runs.iter().map(|run| u64::from(run.pages.get())).sum()
     }
 
     /// Describes the pack as a blob whose chunks are the frames, so that it is fetched like any other.
     pub fn chunk_table(&self, location: &IndexLocation) -> Result<ChunkTable> {
-        let (mut page, mut offset) = (0, u64::from(location.stored_size));
+        let mut page = 0;
+        let mut offset = u64::from(location.stored_size);
         let mut chunks = MappedVec::new(Memory::anonymous(self.frames.len() * size_of::<Chunk>())?);
         for (index, record) in (0..).zip(&self.frames) {
-            let (size, stored_size) =
-                (record.pages.get().saturating_mul(BLOCK_SIZE as u32), record.stored_size.get());
+            let size = record.pages.get().saturating_mul(BLOCK_SIZE as u32);
+            let stored_size = record.stored_size.get();
             require!((1..=size).contains(&stored_size), "a frame of the pack has impossible sizes");
             let compressor = if stored_size == size { Compressor::None } else { Compressor::Zstd };
             let frame = Frame { offset, stored_size, decoded_size: size, compressor };
@@ -189,7 +193,8 @@ impl FromStr for IndexLocation {
         }
         let mut parse = || {
             let mut size = || fields.next()?.parse().ok().filter(|&size| size > 0);
-            let (stored_size, decoded_size) = (size()?, size()?);
+            let stored_size = size()?;
+            let decoded_size = size()?;
             Some(Self {
                 stored_size,
                 decoded_size,

@@ -48,6 +48,7 @@ impl Trace {
         Ok(Self { version: VERSION, runs: runs.iter().filter_map(named).collect(), files })
     }
 
+    /// The absolute paths of its files, in the order by which runs name them.
     pub fn paths(&self) -> impl Iterator<Item = Vec<u8>> {
         self.files.iter().map(|path| percent_decode_str(path).collect())
     }
@@ -90,7 +91,8 @@ impl Trace {
             }
         };
         for run in runs {
-            let (nid, pages) = (run.nid.get().into(), run.page_range());
+            let nid = run.nid.get().into();
+            let pages = run.page_range();
             let earlier = seen
                 .range((nid, 0)..=(nid, pages.start))
                 .next_back()
@@ -124,14 +126,15 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-        #[test]
-        fn each_page_is_kept_once_where_it_was_first(runs in prop::collection::vec((1..4u64, 0..60u32, 0..12u32), 0..40)) {
-            let runs: Vec<Run> = runs.into_iter().map(|(nid, page, count)| Run::new(nid, page..page + count)).collect();
-            let (mut expected, mut seen) = (pages(&runs), HashSet::new());
-            expected.retain(|page| seen.insert(*page));
-            prop_assert_eq!(pages(&Trace::first_touches(runs)), expected);
+            #[test]
+            fn each_page_is_kept_once_where_it_was_first(runs in prop::collection::vec((1..4u64, 0..60u32, 0..12u32), 0..40)) {
+                let runs: Vec<Run> = runs.into_iter().map(|(nid, page, count)| Run::new(nid, page..page + count)).collect();
+    let mut expected = pages(&runs);
+    let mut seen = HashSet::new();
+                expected.retain(|page| seen.insert(*page));
+                prop_assert_eq!(pages(&Trace::first_touches(runs)), expected);
+            }
         }
-    }
 }

@@ -12,7 +12,8 @@ impl Bootstrap {
         let fail =
             |problem| Error::Path { path: String::from_utf8_lossy(path).into_owned(), problem };
         // Only a link's target needs a list, so most paths need no allocation.
-        let (mut given, mut linked) = (components(path).peekable(), Vec::new());
+        let mut given = components(path).peekable();
+        let mut linked = Vec::new();
         let mut current = self.root()?;
         let mut symlinks = 0;
         while let Some(name) = linked.pop().or_else(|| given.next()) {

@@ -11,16 +11,19 @@ pub struct Xattr<'a> {
 }
 
 impl Xattr<'_> {
+    /// The whole name, with its namespace.
     pub fn name(&self) -> Vec<u8> {
         [self.prefix, self.suffix].concat()
     }
 
+    /// Compares the whole name without building it.
     pub fn is_named(&self, name: &[u8]) -> bool {
         name.strip_prefix(self.prefix) == Some(self.suffix)
     }
 }
 
 impl<'a> Inode<'a> {
+    /// All of its xattrs, in their order on disk.
     pub fn xattrs(&self) -> Result<Vec<Xattr<'a>>> {
         let Some((header, entries)) = self.xattr_bytes.split_at_checked(XATTR_HEADER_SIZE) else {
             return Ok(Vec::new());

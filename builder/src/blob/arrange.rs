@@ -98,12 +98,14 @@ impl Arrangement {
         for spool in self.spools.into_values() {
             append(spool, sink)?;
         }
-        let (mut chunks, mut starts) = (Vec::new(), BTreeMap::new());
+        let mut chunks = Vec::new();
+        let mut starts = BTreeMap::new();
         for (class, members) in self.classes {
             starts.insert(class, chunks.len() as u32);
             chunks.extend(members);
         }
-        let (mut offset, mut block) = (0, 0);
+        let mut offset = 0;
+        let mut block = 0;
         for (chunk, index) in chunks.iter_mut().zip(0..) {
             (chunk.index, chunk.block) = (index, block as u32);
             if !in_layer {

@@ -115,7 +115,8 @@ impl<'a, S: Sink> PartWriter<'a, S> {
     }
 
     fn add(&mut self, mut source: impl Source) -> Result<(), Error> {
-        let (mut entries, mut content_bytes) = (Vec::new(), 0_u64);
+        let mut entries = Vec::new();
+        let mut content_bytes = 0_u64;
         while let Some(entry) = source.next_entry()? {
             let size = entry.kind.file_size();
             content_bytes = content_bytes.saturating_add(size);

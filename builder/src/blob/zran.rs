@@ -25,10 +25,13 @@ pub fn table(chunks: &mut [Chunk], index: &GzipIndex) -> Result<Table, Fault> {
         index.checkpoints.partition_point(|point| point.position.decoded <= chunk.stored_offset) - 1
     };
     let end_of = |chunk: &Chunk| chunk.stored_offset + u64::from(chunk.size);
-    let (mut entries, mut records, mut windows) = (Vec::new(), Vec::new(), Vec::<u8>::new());
+    let mut entries = Vec::new();
+    let mut records = Vec::new();
+    let mut windows = Vec::<u8>::new();
     for members in chunks.chunk_by_mut(|a, b| checkpoint_of(a) == checkpoint_of(b)) {
         let checkpoint = &index.checkpoints[checkpoint_of(&members[0])];
-        let (start, end) = (checkpoint.position, end_of(&members[members.len() - 1]));
+        let start = checkpoint.position;
+        let end = end_of(&members[members.len() - 1]);
         let sizes = [index.stored_end(end) - start.stored, end - start.decoded];
         if sizes.iter().any(|&size| size > MAX_FRAME_SIZE.into()) {
             return Err(Fault::NotIndexable("its gzip blocks are too long"));

@@ -65,7 +65,8 @@ impl<'a> BlobTable<'a> {
 
     /// A file's chunks, each with its holder's index in `positions`.
     fn chunks(&self, file: Chunks) -> impl Iterator<Item = (usize, &'a Chunk)> {
-        let (parts, base) = (self.parts, self.base);
+        let parts = self.parts;
+        let base = self.base;
         file.places.iter().map(move |place| match *place {
             Place::Own(position) => {
                 (base.blobs.len() + file.part, &parts[file.part].chunks[position as usize])
@@ -123,8 +124,8 @@ impl<'a> BlobTable<'a> {
 pub fn device_slots(entries: &[BlobEntry], bootstrap_size: u64) -> Result<Vec<DeviceSlot>, Fault> {
     let mut end = blocks(bootstrap_size);
     let slots = entries.iter().map(|entry| {
-        let (start, length) =
-            (end.next_multiple_of(MAPPING_ALIGNMENT), blocks(entry.uncompressed_size.get()));
+        let start = end.next_multiple_of(MAPPING_ALIGNMENT);
+        let length = blocks(entry.uncompressed_size.get());
         end = start + length;
         limits::IMAGE_BLOCKS.check(end)?;
         Ok(DeviceSlot {

@@ -127,7 +127,8 @@ impl<'a> Inodes<'a> {
     pub fn emit(&self, image: &mut [u8], start: usize, blobs: &BlobTable) {
         let chunk_format = CHUNK_FORMAT_INDEXES | (blobs.chunk_size >> BLOCK_BITS).ilog2();
         for &id in &self.order {
-            let (node, placement) = (&self.nodes[id], self.placements[id]);
+            let node = &self.nodes[id];
+            let placement = self.placements[id];
             let body = self.body(id);
             let (whole, tail) = body.split_at(body.len() - usize::from(placement.inline_bytes));
             let block = match whole {

@@ -75,7 +75,9 @@ impl<'a> TarReader<'a> {
 
     fn next_header(&mut self) -> Result<Option<FullHeader>, Fault> {
         let until_nul = |data: Vec<u8>| data.into_iter().take_while(|&byte| byte != 0).collect();
-        let (mut pax, mut long_name, mut long_link) = (None, None, None);
+        let mut pax = None;
+        let mut long_name = None;
+        let mut long_link = None;
         while let Some(header) = self.next_block()? {
             match header.entry_type() {
                 EntryType::XHeader => {

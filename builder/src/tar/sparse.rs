@@ -45,7 +45,9 @@ impl Content {
     /// `map` holds offsets and lengths in turn.
     fn new(size: u64, map: &[u64], stored: u64) -> Option<Self> {
         let (pairs, []) = map.as_chunks() else { return None };
-        let (mut extents, mut end, mut total) = (Vec::new(), 0, 0);
+        let mut extents = Vec::new();
+        let mut end = 0;
+        let mut total = 0;
         for &[offset, length] in pairs.iter().filter(|[_, length]| *length > 0) {
             if offset < end {
                 return None;
@@ -114,7 +116,8 @@ fn record_map(pax: &Records) -> Option<Vec<u64>> {
 
 /// Format 1.0 starts the data with whole blocks of lines: a count, then the numbers.
 fn inline_map(tar: &mut impl Read) -> Result<Vec<u64>, Fault> {
-    let (mut numbers, mut line) = (Vec::<u64>::new(), Vec::new());
+    let mut numbers = Vec::<u64>::new();
+    let mut line = Vec::new();
     loop {
         let mut block = [0; BLOCK];
         tar.read_exact(&mut block)?;

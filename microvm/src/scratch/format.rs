@@ -133,10 +133,20 @@ lazuli_rafs::disk_structs! {
 impl Superblock {
     /// With every field that is the same on all scratch disks.
     pub fn new() -> Self {
-        let (journal, xattrs, directory_index) = (0x4, 0x8, 0x20);
-        let (file_types, extents) = (0x2, 0x40);
-        let (sparse_super, large_files, many_links, extra_inode_size) = (0x1, 0xA, 0x20, 0x40);
-        let (clean, remount_read_only, half_md4, signed_hash, xattrs_and_acls) = (1, 2, 1, 1, 0xC);
+        let journal = 0x4;
+        let xattrs = 0x8;
+        let directory_index = 0x20;
+        let file_types = 0x2;
+        let extents = 0x40;
+        let sparse_super = 0x1;
+        let large_files = 0xA;
+        let many_links = 0x20;
+        let extra_inode_size = 0x40;
+        let clean = 1;
+        let remount_read_only = 2;
+        let half_md4 = 1;
+        let signed_hash = 1;
+        let xattrs_and_acls = 0xC;
         let log_kib = (BLOCK_SIZE / 1024).ilog2().into();
         Self {
             log_block_size: log_kib,

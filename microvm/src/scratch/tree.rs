@@ -172,9 +172,11 @@ impl Directory {
 /// The last entry of a block reaches to its end.
 fn directory_blocks<'a>(children: impl Iterator<Item = &'a Child>) -> Vec<u8> {
     let size = |child: &Child| size_of::<DirectoryEntry>() + child.name.len().next_multiple_of(4);
-    let (mut bytes, mut children) = (Vec::new(), children.peekable());
+    let mut bytes = Vec::new();
+    let mut children = children.peekable();
     while let Some(child) = children.next() {
-        let (start, room) = (bytes.len(), BLOCK_SIZE - bytes.len() % BLOCK_SIZE);
+        let start = bytes.len();
+        let room = BLOCK_SIZE - bytes.len() % BLOCK_SIZE;
         let next_fits = children.peek().is_some_and(|next| size(child) + size(next) <= room);
         let len = if next_fits { size(child) } else { room };
         let kind = match child.kind {
@@ -187,7 +189,8 @@ fn directory_blocks<'a>(children: impl Iterator<Item = &'a Child>) -> Vec<u8> {
             FileType::Symlink => 7,
             FileType::Unknown => 0,
         };
-        let (inode, record_len) = (child.number.into(), (len as u16).into());
+        let inode = child.number.into();
+        let record_len = (len as u16).into();
         let entry = DirectoryEntry { inode, record_len, name_len: child.name.len() as u8, kind };
         bytes.extend([entry.as_bytes(), child.name.as_bytes()].concat());
         bytes.resize(start + len, 0);

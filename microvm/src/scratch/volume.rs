@@ -65,7 +65,8 @@ impl<'a> Volume<'a> {
     pub fn new(file: &'a File, geometry: Geometry) -> io::Result<Self> {
         let mut random = [[0; 16]; 2];
         File::open("/dev/urandom")?.read_exact(random.as_mut_bytes())?;
-        let (next_inode, directories) = (FIRST_FREE_INODE, vec![0; geometry.groups as usize]);
+        let next_inode = FIRST_FREE_INODE;
+        let directories = vec![0; geometry.groups as usize];
         let mut volume = Self { file, geometry, random, next_block: 0, next_inode, directories };
 
         let blocks = geometry.journal_blocks();
@@ -86,7 +87,8 @@ impl<'a> Volume<'a> {
     /// Call it once for a directory.
     pub fn put_inode(&mut self, number: u32, inode: &Inode) -> io::Result<()> {
         let per_group = self.geometry.inodes_per_group;
-        let (group, index) = ((number - 1) / per_group, (number - 1) % per_group);
+        let group = (number - 1) / per_group;
+        let index = (number - 1) % per_group;
         if Kind::from_mode(inode.mode.get().into()) == Some(Kind::Directory) {
             self.directories[group as usize] += 1;
         }
@@ -114,14 +116,17 @@ impl<'a> Volume<'a> {
 
     /// Gives `inode` a size, and returns its blocks.
     fn reserve(&mut self, inode: &mut Inode, size: u64) -> io::Result<Vec<Range<u32>>> {
-        let (blocks, mut done) = (size.div_ceil(BLOCK_SIZE as u64), 0);
-        let (mut runs, mut extents) = (Vec::new(), Vec::new());
+        let blocks = size.div_ceil(BLOCK_SIZE as u64);
+        let mut done = 0;
+        let mut runs = Vec::new();
+        let mut extents = Vec::new();
         while done < blocks {
             if extents.len() == EXTENTS_IN_INODE * EXTENTS_IN_BLOCK {
                 return Err(io::Error::other("it is larger than 150 GiB"));
             }
             let run = self.take_blocks(inode, blocks - done)?;
-            let (first, len) = ((done as u32).into(), (run.len() as u16).into());
+            let first = (done as u32).into();
+            let len = (run.len() as u16).into();
             extents.push(Extent {
                 first,
                 blocks: len,
@@ -170,7 +175,8 @@ impl<'a> Volume<'a> {
         let per_group = geometry.inodes_per_group;
         let mut groups = Vec::new();
         for group in 0..geometry.groups {
-            let (all, data) = (geometry.group_blocks(group), geometry.data_blocks(group));
+            let all = geometry.group_blocks(group);
+            let data = geometry.data_blocks(group);
             let first_free = self.next_block.clamp(data.start, data.end);
             let inodes = (self.next_inode - 1).saturating_sub(group * per_group).min(per_group);
             let bitmaps =
@@ -200,7 +206,8 @@ impl<'a> Volume<'a> {
             ..Superblock::new()
         };
         for group in (0..geometry.groups).filter(|&group| Geometry::has_superblock(group)) {
-            let (start, copy) = (group * BLOCKS_PER_GROUP, (group as u16).into());
+            let start = group * BLOCKS_PER_GROUP;
+            let copy = (group as u16).into();
             let copy = Superblock { group: copy, ..superblock };
             file.write_all_at(copy.as_bytes(), offset(start).max(SUPERBLOCK_OFFSET))?;
             file.write_all_at(groups.as_bytes(), offset(start + 1))?;

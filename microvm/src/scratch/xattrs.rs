@@ -25,7 +25,8 @@ pub fn block(file: &HostFile) -> io::Result<Option<Vec<u8>>> {
     // The kernel searches them in this order.
     xattrs.sort();
 
-    let (mut entries, mut values) = (HEADER.map(u32::to_le_bytes).concat(), Vec::new());
+    let mut entries = HEADER.map(u32::to_le_bytes).concat();
+    let mut values = Vec::new();
     for (prefix, name_len, name, value) in &xattrs {
         let padded = [&value[..], &[0; 3][..value.len().wrapping_neg() % 4]].concat();
         values.splice(..0, padded.iter().copied());

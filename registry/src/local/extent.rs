@@ -49,7 +49,8 @@ impl Extent {
     /// A part of the blob `digest`, which this extent holds.
     pub fn slice(&self, digest: &Digest, part: Range<u64>) -> Result<Self> {
         if part.end > self.len() {
-            let (end, size) = (part.end, self.len());
+            let end = part.end;
+            let size = self.len();
             return Err(Error::OutOfRange { digest: digest.clone(), end, size });
         }
         let range = self.range.start + part.start..self.range.start + part.end;
