@@ -1,51 +1,53 @@
-//! One blob as an image uses it, and the fetching of its chunks ahead of need.
+//! One blob as an image uses it: its chunks, its store, and which chunks are on their way.
 
+use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use lazuli_rafs::ChunkTable;
-use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
+use lazuli_rafs::layout::BLOCK_SIZE;
 use lazuli_registry::oci::Digest;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
 
-use super::lease::Lease;
-use super::link::Share;
-use super::meter::Meter;
-use super::source::Source;
-use super::{Error, Result};
+use crate::Error;
 use crate::cache::{PageSet, Store};
-use crate::flights::Flight;
-use crate::priority::Priority;
+use crate::encoding::{Decompressed, Encoding};
+use crate::fetch::fetcher::Fetcher;
+use crate::fetch::flights::Flight;
+use crate::fetch::meter::Meter;
 
+/// Readers stop waiting for a stream of which nothing has arrived for this long.
+const STREAM_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Images that share a blob each have one of these, and share only its store.
 pub struct Blob {
     pub digest: Digest,
     /// Its uncompressed size.
     pub pages: u32,
     pub table: Arc<ChunkTable>,
-    /// Of the chunks in `table`, in the registry.
+    /// The size in the registry of the chunks in `table`.
     pub stored_bytes: u64,
     /// The pages of the chunks in `table`. Other images may have stored more.
     pub used: PageSet,
     pub store: Arc<Store>,
-    pub source: Arc<Source>,
-    /// What has arrived of it from the registry.
+    pub source: Arc<Fetcher>,
+    pub(crate) encoding: Box<dyn Encoding>,
+    /// How much of it has arrived from the registry.
     pub(crate) received_bytes: AtomicU64,
-    /// Whether it is a pack, whose store holds each frame compressed at the start of its pages.
-    pub is_pack: bool,
     /// The cached table of its frames, which no digest covers.
-    pub unchecked_context: Option<PathBuf>,
+    pub(crate) unchecked_context: Option<PathBuf>,
 }
 
 /// Positions in a blob's chunk table.
 pub type Span = (Arc<Blob>, Range<usize>);
 
 impl Blob {
-    pub fn new(
+    pub(crate) fn new(
         store: Arc<Store>,
-        source: &Arc<Source>,
+        source: &Arc<Fetcher>,
         digest: Digest,
         pages: u32,
         table: Arc<ChunkTable>,
@@ -58,7 +60,6 @@ impl Blob {
         let stored_bytes = frames.map(|members| u64::from(members[0].frame.stored_size)).sum();
         let cached_pages = used.count() - used.count_outside(store.ready());
         source.cached_bytes.fetch_add(cached_pages * BLOCK_SIZE, Relaxed);
-        let source = source.clone();
         Self {
             digest,
             pages,
@@ -66,36 +67,24 @@ impl Blob {
             stored_bytes,
             used,
             store,
-            source,
+            source: source.clone(),
+            encoding: Box::new(Decompressed),
             received_bytes: AtomicU64::new(0),
-            is_pack: false,
             unchecked_context: None,
         }
     }
 
     /// Reads ready bytes.
-    pub fn read_exact_at(&self, mut buffer: &mut [u8], mut offset: u64) -> std::io::Result<()> {
-        if !self.is_pack {
-            return self.store.read_exact_at(buffer, offset);
-        }
-        let pages = (offset / BLOCK_SIZE) as u32..blocks(offset + buffer.len() as u64) as u32;
-        for frame in &self.table.chunks()[self.table.covering(&pages)] {
-            let start = u64::from(frame.page) * BLOCK_SIZE;
-            let inside = (offset - start) as usize;
-            let (part, rest) = buffer.split_at_mut(buffer.len().min(frame.size as usize - inside));
-            self.source.decoded.copy(&self.table, frame, inside, part, || {
-                let mut stored = vec![0; frame.frame.stored_size as usize];
-                self.store.read_exact_at(&mut stored, start).map(|()| stored)
-            })?;
-            (offset, buffer) = (offset + part.len() as u64, rest);
-        }
-        Ok(())
+    pub(crate) fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.encoding.read_exact_at(self, buffer, offset)
     }
 
+    /// Whether the chunk at this position is ready.
     pub fn has(&self, position: usize) -> bool {
         self.store.ready().contains(self.table.chunks()[position].pages())
     }
 
+    /// All of its chunks.
     pub fn whole(self: &Arc<Self>) -> Span {
         (self.clone(), 0..self.table.chunks().len())
     }
@@ -123,8 +112,7 @@ impl Blob {
     /// What those of these chunks that are missing will take on the disk.
     pub(crate) fn size_in_cache(&self, positions: Range<usize>) -> u64 {
         let size = |position: usize| {
-            let chunk = &self.table.chunks()[position];
-            let size = if self.is_pack { chunk.frame.stored_size } else { chunk.size };
+            let size = self.encoding.size_in_cache(&self.table.chunks()[position]);
             u64::from(size).next_multiple_of(BLOCK_SIZE)
         };
         positions.filter(|&position| !self.has(position)).map(size).sum()
@@ -132,7 +120,7 @@ impl Blob {
 
     /// Asks the cache for room.
     pub(crate) async fn reserve(&self, bytes: u64) -> bool {
-        let Source { budget, cached_bytes, .. } = &*self.source;
+        let Fetcher { budget, cached_bytes, .. } = &*self.source;
         if self.store.data_file().is_some() {
             return budget.reserve(bytes, cached_bytes.load(Relaxed)).await;
         }
@@ -144,7 +132,7 @@ impl Blob {
     /// Picks the flights that can be relied on: this image's own, and others' until they are overdue.
     pub(crate) fn trusted_flights(&self) -> impl Fn(&Flight) -> bool + use<> {
         let image = self.source.id;
-        let overdue = self.source.link.measure(Meter::overdue_after);
+        let overdue = self.source.share.measure(Meter::overdue_after);
         move |flight| {
             flight.image == image || (flight.priority.is_some() && flight.began.elapsed() < overdue)
         }
@@ -180,6 +168,21 @@ impl Blob {
         }
     }
 
+    /// Waits while the chunk with this page is on its way and the blob keeps arriving. Returns
+    /// whether it came.
+    pub(crate) async fn wait_for_stream(&self, page: u32) -> bool {
+        let position = self.table.covering(&(page..page + 1)).start;
+        while !self.has(position) {
+            let Some(arrival) = self.arrival(position, self.trusted_flights()) else { break };
+            let received = self.received_bytes.load(Relaxed);
+            let is_late = tokio::time::timeout(STREAM_PATIENCE, arrival).await.is_err();
+            if is_late && self.received_bytes.load(Relaxed) == received {
+                break;
+            }
+        }
+        self.has(position)
+    }
+
     pub(crate) fn log_if_corrupt(&self, error: &Error) {
         if matches!(error, Error::Corrupt { .. }) {
             self.source.warn(|| crate::describe(error));
@@ -191,61 +194,5 @@ impl Blob {
         if let (Error::Corrupt { .. }, Some(path)) = (error, &self.unchecked_context) {
             _ = std::fs::remove_file(path);
         }
-    }
-}
-
-/// Fetches what is missing of `spans`, in their order and as the link admits it, without waiting for
-/// chunks that others are fetching. Takes its place in the link's queue at once.
-///
-/// A corrupt chunk does not stop the others. Any other failure does.
-pub fn prefetch(
-    link: &Arc<Share>,
-    spans: Vec<Span>,
-    priority: Priority,
-) -> impl Future<Output = Result<()>> + use<> {
-    let place = link.enqueue(priority);
-    async move {
-        let mut requests = JoinSet::new();
-        let mut corruption = Ok(());
-        let mut finish = |result: Result<()>| match result {
-            Err(error @ Error::Corrupt { .. }) => {
-                corruption = Err(error);
-                Ok(())
-            }
-            other => other,
-        };
-        for (blob, mut wanted) in spans {
-            while !wanted.is_empty() {
-                if !blob.reserve(0).await {
-                    return Err(Error::NoRoom);
-                }
-                let range_size = place.turn().await;
-                let is_trusted = blob.trusted_flights();
-                // Fill is dropped as soon as anything else needs the link.
-                let will_come = |flight: &Flight| {
-                    let lasts = flight
-                        .priority
-                        .is_some_and(|other| other < Priority::Fill || other == priority);
-                    lasts && is_trusted(flight)
-                };
-                if let Some(lease) =
-                    Lease::take(&blob, &mut wanted, priority, range_size, will_come)
-                {
-                    let fetching = lease.fetch();
-                    let blob = blob.clone();
-                    requests.spawn(async move {
-                        fetching.await.map(drop).inspect_err(|error| blob.log_if_corrupt(error))
-                    });
-                }
-                while let Some(result) = requests.try_join_next() {
-                    finish(result?)?;
-                }
-            }
-        }
-        drop(place);
-        while let Some(result) = requests.join_next().await {
-            finish(result?)?;
-        }
-        corruption
     }
 }

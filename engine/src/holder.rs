@@ -76,11 +76,11 @@ impl Session {
                 complete: blob.is_complete().then(|| blob.store.path().into()),
             }
         });
-        let pack = image.pack.as_ref().map(|pack| PackSummary {
-            digest: pack.frames.digest.to_string(),
-            stored_bytes: pack.stored_size(),
-            bytes: u64::from(pack.frames.pages) * BLOCK_SIZE,
-            runs: pack.runs().len(),
+        let pack = image.pack.blob().map(|frames| PackSummary {
+            digest: frames.digest.to_string(),
+            stored_bytes: image.pack.stored_bytes(),
+            bytes: u64::from(frames.pages) * BLOCK_SIZE,
+            runs: image.pack.runs().len(),
             streamed: self.ticket.request.prefetch != Prefetch::None,
         });
         Summary {
@@ -94,7 +94,6 @@ impl Session {
     }
 
     pub fn pack_contents(&self) -> lazuli_rafs::Result<Trace> {
-        let runs = self.image.pack.as_ref().map(|pack| pack.runs());
-        Trace::from_runs(&self.image.bootstrap, runs.unwrap_or_default())
+        Trace::from_runs(&self.image.bootstrap, self.image.pack.runs())
     }
 }

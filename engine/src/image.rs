@@ -8,24 +8,23 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use lazuli_rafs::layout::BLOCK_SIZE;
-use lazuli_rafs::pack::Run;
 use lazuli_rafs::ranges::{join_keyed, push_joined};
 use lazuli_rafs::{Bootstrap, Extent};
 use lazuli_registry::Document;
 use parking_lot::Mutex;
 
 use super::blob::{Blob, Span};
-use super::files::Files;
-use super::pack::Pack;
 use super::prefetcher::Prefetcher;
-use super::source::Source;
-use super::{Error, Read, Result};
+use super::{Error, Result};
+use crate::fetch::fetcher::Fetcher;
+use crate::file_index::FileIndex;
+use crate::pack::StartupPack;
 
 use crate::cache::kernel::KernelFile;
 use crate::cache::{Backing, Pin};
-use crate::demand::demand;
-use crate::predict::Allowance;
-use crate::retry::Patience;
+use crate::fetch::demand::demand;
+use crate::fetch::retry::Patience;
+use crate::predict::PredictionBudget;
 
 /// An image decides how many chunks a range of a file has, so a guess takes only so many.
 const MAX_GUESSED_CHUNKS: u64 = 1 << 16;
@@ -38,15 +37,13 @@ pub struct Image {
     pub bootstrap_path: PathBuf,
     /// In the bootstrap's order.
     pub blobs: Vec<Arc<Blob>>,
-    pub pack: Option<Pack>,
-    /// What the pack holds, where its pages cannot be used.
-    pub(super) listed: Vec<Run>,
+    pub(crate) pack: Box<dyn StartupPack>,
     /// Keeps the files that the image needs to open without its registry.
     pub(super) metadata: Vec<Pin>,
     pub backing: Backing,
-    pub source: Arc<Source>,
-    pub(super) files: OnceLock<Files>,
-    pub(super) prediction: Arc<Allowance>,
+    pub source: Arc<Fetcher>,
+    pub(super) files: OnceLock<FileIndex>,
+    pub(super) prediction: Arc<PredictionBudget>,
     /// Shared by the sessions that prefetch, and gone with the last.
     pub(super) prefetcher: Mutex<Weak<Prefetcher>>,
 }
@@ -92,8 +89,8 @@ struct Piece<'a> {
 }
 
 impl Image {
-    pub fn files(&self) -> &Files {
-        self.files.get_or_init(|| Files::index(self))
+    pub fn files(&self) -> &FileIndex {
+        self.files.get_or_init(|| FileIndex::index(self))
     }
 
     /// Builds the index of files on a thread that may block, which a task must do before it uses it.
@@ -119,7 +116,7 @@ impl Image {
 
     /// Its metadata, blobs and pack.
     pub fn cache_files(&self) -> Vec<PathBuf> {
-        let blobs = self.blobs.iter().chain(self.pack.iter().map(|pack| &pack.frames));
+        let blobs = self.blobs.iter().chain(self.pack.blob());
         blobs.map(|blob| blob.store.path().into()).chain(self.metadata_files()).collect()
     }
 
@@ -130,7 +127,7 @@ impl Image {
 
     /// Waits until the blobs can be stored, which in the kernel's store takes a mount.
     pub async fn attached(&self) -> Result<()> {
-        let all = join_all(self.kernel_files().map(|file| file.attached()));
+        let all = join_all(self.blobs.iter().map(|blob| blob.store.writable()));
         tokio::time::timeout(ATTACH_PATIENCE, all).await.map(drop).map_err(|_| Error::NotAttached)
     }
 
@@ -143,8 +140,8 @@ impl Image {
         if store.ready().contains(page..page + 1) {
             return Some((Place::Stored(&self.blobs[blob]), page));
         }
-        let pack = self.pack.as_ref()?;
-        let (frames, page) = (&*pack.frames, pack.placements.find(blob, page)?);
+        let frames = self.pack.blob()?;
+        let page = self.pack.locate(blob, page)?;
         frames.store.ready().contains(page..page + 1).then_some((Place::Stored(frames), page))
     }
 
@@ -154,13 +151,6 @@ impl Image {
 
     pub fn is_ready(&self, extent: &Extent) -> bool {
         self.missing_pages(extent).next().is_none()
-    }
-
-    pub fn is_in_pack(&self, read: &Read) -> bool {
-        self.pack.as_ref().is_some_and(|pack| {
-            read.extents(self)
-                .is_ok_and(|extents| extents.iter().all(|extent| pack.placements.holds(extent)))
-        })
     }
 
     /// The chunks that hold an extent.
@@ -263,18 +253,17 @@ impl Image {
     }
 
     async fn make_extent_ready(&self, extent: &Extent, patience: Patience) -> Result<Uncached> {
+        let in_pack = |page| self.pack.blob().zip(self.pack.locate(extent.blob, page));
         let mut uncached = Uncached::default();
-        if let Some(pack) = &self.pack {
-            let is_outside_pack = |page| pack.placements.find(extent.blob, page).is_none();
-            if !pack.placements.holds(extent) {
-                uncached = self.demand(extent, is_outside_pack, patience).await?;
-            }
-            for page in self.missing_pages(extent).filter(|&page| !is_outside_pack(page)) {
-                if !pack.wait_for(extent.blob, page).await {
-                    break;
-                }
+        if !self.pack.holds(extent) {
+            uncached = self.demand(extent, |page| in_pack(page).is_none(), patience).await?;
+        }
+        for (frames, page) in self.missing_pages(extent).filter_map(in_pack) {
+            if !frames.wait_for_stream(page).await {
+                break;
             }
         }
+        // What the pack has failed to bring comes from the blob after all.
         let is_lacking = |page| uncached.place(extent.blob, page).is_none();
         let rest = self.demand(extent, is_lacking, patience).await?;
         uncached.0.extend(rest.0);
@@ -306,12 +295,8 @@ impl Image {
         for same_blob in extents.chunk_by(|a, b| a.blob == b.blob) {
             self.blobs[same_blob[0].blob].store.replace_if_cut();
         }
-        if let Some(pack) = self
-            .pack
-            .as_ref()
-            .filter(|pack| extents.iter().any(|extent| pack.placements.holds(extent)))
-        {
-            pack.frames.store.replace_if_cut();
+        if let Some(frames) = self.pack.blob() {
+            frames.store.replace_if_cut();
         }
     }
 }

@@ -1,35 +1,31 @@
 //! The engine: opens images, and makes their bytes ready for whichever transport asks.
 //!
-//! A read goes from [`Session`] to [`Image`], which finds the missing chunks, to `blob`, which waits
-//! for them or takes a `lease`, whose request fetches, checks and stores them.
+//! A read goes from [`Session`] to [`Image`], which finds the pages that neither a blob's store nor
+//! the `pack` has. `fetch` brings their chunks, checks them and puts them in the [`cache`].
+//! Meanwhile `predict` guesses what is read next.
+//!
+//! The image is the unit of failure and of budget: each has a fetcher of its own. Images share only
+//! cache files on whose digests they agree, and the link, of which each has a fair share.
 
 mod blob;
 pub mod cache;
-mod decoded;
-mod demand;
 pub mod disk;
+mod encoding;
 mod error;
 mod failure_log;
-mod files;
-mod flights;
+mod fetch;
+mod file_index;
 mod holder;
 mod image;
-mod lease;
-mod link;
-mod listed;
 mod load;
-mod meter;
 mod open;
 mod pack;
 mod predict;
 mod prefetcher;
-mod priority;
 mod pull;
-mod retry;
 mod runtimes;
 mod session;
 pub mod socket;
-mod source;
 pub mod sys;
 mod traces;
 

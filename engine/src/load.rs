@@ -10,25 +10,26 @@ use tokio::task::{JoinSet, spawn_blocking};
 
 use super::blob::Blob;
 use super::image::Image;
-use super::pack::{self, Pack};
-use super::source::{Demands, Source};
 use super::{Identity, Prefetch, Result};
 use crate::cache::{Backing, Cache, Shelf};
+use crate::fetch::fetcher::{Demands, Fetcher};
+use crate::pack::{self, ChunkList, DecodedFrames, NoPack, PagePack, StartupPack};
 
 /// The record of ready pages takes memory in proportion.
 const MAX_DATA_SIZE: u64 = 4 << 40;
 
-pub struct Loader<'a> {
+pub struct ImageLoader<'a> {
     pub cache: &'a Arc<Cache>,
+    pub decoded_frames: &'a Arc<DecodedFrames>,
     pub backing: Backing,
-    pub source: Arc<Source>,
+    pub source: Arc<Fetcher>,
     /// The image's reference by digest. What no digest covers is cached under it.
     pub origin: String,
     pub identity: Identity,
     pub prefetch: Prefetch,
 }
 
-impl Loader<'_> {
+impl ImageLoader<'_> {
     /// Starts the pack's stream in `background` if the bootstrap has to be fetched first.
     /// `notices` gets what the user should know although the image opened.
     pub async fn load(
@@ -49,7 +50,7 @@ impl Loader<'_> {
             && !bootstrap_path.exists();
         let mut streaming = None;
         let on_pack_index = |index: &Arc<PackIndex>| {
-            if streams_early && let Ok(frames) = pack::frames(self.cache, &self.source, index) {
+            if streams_early && let Ok(frames) = self.frames_blob(index) {
                 background.spawn(pack::stream(&frames, vec![frames.whole()]));
                 streaming = Some(frames);
             }
@@ -66,12 +67,11 @@ impl Loader<'_> {
         let contexts = blobs.iter().filter_map(|blob| blob.unchecked_context.as_ref());
         metadata.extend(contexts.map(|file| self.cache.pin(file)));
 
-        let mut pack = self.pack(pack, streaming).await.unwrap_or_else(|error| {
+        let pack = self.pack(pack, streaming).await.unwrap_or_else(|error| {
             notices.push(format!("starting without the pack: {}", crate::describe(&error)));
             *background = JoinSet::new();
-            None
+            Box::new(NoPack)
         });
-        let only_listed = pack.take_if(|_| self.backing == Backing::Kernel);
         Ok(Image {
             manifest: manifest.document,
             config,
@@ -79,7 +79,6 @@ impl Loader<'_> {
             bootstrap_path,
             blobs,
             pack,
-            listed: only_listed.map(|pack| pack.runs().to_vec()).unwrap_or_default(),
             metadata,
             backing: self.backing,
             source: self.source,
@@ -127,12 +126,16 @@ impl Loader<'_> {
         &self,
         opened: Option<lazuli_image::Result<lazuli_image::Pack>>,
         streaming: Option<Arc<Blob>>,
-    ) -> Result<Option<Pack>> {
-        let Some(opened) = opened.transpose()? else { return Ok(None) };
-        let frames = match streaming {
-            Some(frames) => frames,
-            None => pack::frames(self.cache, &self.source, &opened.index)?,
-        };
-        Pack::new(opened, frames).await.map(Some)
+    ) -> Result<Box<dyn StartupPack>> {
+        let Some(opened) = opened.transpose()? else { return Ok(Box::new(NoPack)) };
+        if self.backing == Backing::Kernel {
+            return Ok(Box::new(ChunkList(opened.index)));
+        }
+        let frames = streaming.map_or_else(|| self.frames_blob(&opened.index), Ok)?;
+        Ok(Box::new(PagePack::new(opened, frames).await?))
+    }
+
+    fn frames_blob(&self, index: &PackIndex) -> Result<Arc<Blob>> {
+        pack::frames_blob(self.cache, &self.source, self.decoded_frames, index)
     }
 }

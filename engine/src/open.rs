@@ -1,14 +1,15 @@
 //! Opening images: once for all who ask together, and again after a bad answer.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use lazuli_image::PARALLEL_RANGES;
+use lazuli_image::{PARALLEL_RANGES, RafsManifest};
 use lazuli_registry::oci::Platform;
 use lazuli_registry::{
-    Client, Lane, Options, Reference, Repository, format_platform, host_platform, parse_platform,
+    BlobSource, Client, Lane, Options, Reference, Repository, format_platform, host_platform,
+    parse_platform,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -16,14 +17,13 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::cache::{Backing, Cache, PulledImage, Shelf};
-use crate::link::Link;
-use crate::load::Loader;
-use crate::retry::{Failure, Patience, Retries, Verdict};
-use crate::runtimes::{Decoders, Workers};
-use crate::source::Source;
-use crate::{
-    Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, decoded, describe,
-};
+use crate::fetch::fetcher::Fetcher;
+use crate::fetch::retry::{Failure, Patience, Retries, Verdict};
+use crate::fetch::scheduler::Scheduler;
+use crate::load::ImageLoader;
+use crate::pack::DecodedFrames;
+use crate::runtimes::Workers;
+use crate::{Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, describe};
 
 /// Connections that are opened for background work while the manifest is on its way.
 const WARM_BACKGROUND_CONNECTIONS: usize = 8;
@@ -64,26 +64,29 @@ type ImageKey = (Reference, Options, Backing, Identity);
 pub struct Engine {
     pub cache: Arc<Cache>,
     workers: Workers,
-    last_source: AtomicU64,
-    decoded: Arc<decoded::Decoded>,
+    decoded_frames: Arc<DecodedFrames>,
     clients: Mutex<HashMap<Options, Client>>,
     /// By registry.
-    links: Mutex<HashMap<String, Arc<Link>>>,
+    schedulers: Mutex<HashMap<String, Arc<Scheduler>>>,
     images: Mutex<HashMap<ImageKey, ImageSlot>>,
 }
 
 impl Engine {
+    /// An engine on its usual threads.
     pub fn new(cache: Cache, runtimes: &Runtimes) -> Self {
+        Self::on_workers(cache, runtimes.workers())
+    }
+
+    /// An engine whose clock is that of the runtime that calls it and of `workers`.
+    pub fn on_workers(cache: Cache, workers: Workers) -> Self {
         let cache = Arc::new(cache);
-        let workers = runtimes.workers();
         workers.idle.spawn(sync_regularly(cache.clone()));
         Self {
             cache,
             workers,
-            last_source: AtomicU64::new(0),
-            decoded: Arc::default(),
+            decoded_frames: Arc::default(),
             clients: Mutex::default(),
-            links: Mutex::default(),
+            schedulers: Mutex::default(),
             images: Mutex::default(),
         }
     }
@@ -168,7 +171,6 @@ impl Engine {
         notices: &mut Vec<String>,
     ) -> Result<Session> {
         let platform = request.platform()?;
-        let options = &request.registry;
 
         let prefetches = request.prefetch != Prefetch::None;
         let warming = (prefetches && !self.has_seen(&repository))
@@ -186,8 +188,20 @@ impl Engine {
             _ = tokio::time::timeout(WARM_GRACE, warming).await;
         }
 
+        self.open_from(request, manifest, Arc::new(repository), backing, notices).await
+    }
+
+    /// Opens an image whose manifest is known, and whose blobs come from `source`.
+    pub async fn open_from(
+        &self,
+        request: &OpenRequest,
+        manifest: RafsManifest,
+        source: Arc<dyn BlobSource>,
+        backing: Backing,
+        notices: &mut Vec<String>,
+    ) -> Result<Session> {
         let pinned = request.reference.with_digest(manifest.digest().clone());
-        let slot = self.slot((pinned.clone(), options.clone(), backing, request.identity));
+        let slot = self.slot((pinned.clone(), request.registry.clone(), backing, request.identity));
         let bootstrap_key = manifest.bootstrap_layer().digest().as_ref();
         let pin = self.cache.pin(&self.cache.path(Shelf::Bootstraps, bootstrap_key));
         let mut slot = slot.lock().await;
@@ -202,10 +216,11 @@ impl Engine {
                 image
             }
             None => {
-                let loader = Loader {
+                let loader = ImageLoader {
                     cache: &self.cache,
+                    decoded_frames: &self.decoded_frames,
                     backing,
-                    source: self.source(repository, options.deadline()),
+                    source: self.fetcher(request, source),
                     origin: pinned.to_string(),
                     identity: request.identity,
                     prefetch: request.prefetch,
@@ -252,24 +267,11 @@ impl Engine {
         images.entry(key).or_default().clone()
     }
 
-    fn source(&self, repository: Repository, deadline: Duration) -> Arc<Source> {
-        let registry =
-            repository.reference().to_string().split('/').next().unwrap_or_default().to_owned();
-        let link = self.links.lock().entry(registry).or_insert_with(Link::new).share();
-        Arc::new(Source {
-            id: self.last_source.fetch_add(1, Relaxed),
-            repository,
-            link,
-            decoders: Decoders::new(self.workers.clone()),
-            decoded: self.decoded.clone(),
-            budget: self.cache.budget.clone(),
-            deadline,
-            requests: AtomicU64::new(0),
-            bytes: AtomicU64::new(0),
-            cached_bytes: AtomicU64::new(0),
-            last_arrival: Mutex::new(Instant::now()),
-            last_warning: Mutex::default(),
-        })
+    fn fetcher(&self, request: &OpenRequest, source: Arc<dyn BlobSource>) -> Arc<Fetcher> {
+        let name = request.reference.to_string();
+        let registry = name.split('/').next().unwrap_or_default().to_owned();
+        let share = self.schedulers.lock().entry(registry).or_insert_with(Scheduler::new).share();
+        Fetcher::new(request, source, share, self.workers.clone(), self.cache.budget.clone()).into()
     }
 }
 

@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::blob::{Blob, prefetch};
-use super::files::FileRead;
 use super::image::Image;
-use super::pack;
 use super::predict::Predictor;
-use super::source::Source;
+use crate::blob::Blob;
 use crate::cache::Budget;
-use crate::priority::Priority;
+use crate::fetch::fetcher::Fetcher;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::file_index::FileRead;
 
 /// A start that has needed nothing for this long is taken to be over.
 const QUIET_BEFORE_FILL: Duration = Duration::from_secs(3);
@@ -52,20 +52,19 @@ impl Prefetcher {
         let mut shared = image.prefetcher.lock();
         let prefetcher = shared.upgrade().unwrap_or_else(|| {
             let predictor = Predictor::new(image.clone());
-            match &image.pack {
-                Some(pack) if started.is_empty() => {
-                    started.spawn(pack::stream(&pack.frames, pack.useful_frames(&image.blobs)));
-                }
-                Some(_) => {}
-                None => predictor.expect_start(),
+            if started.is_empty() {
+                started.spawn(image.pack.fetch(image));
+            }
+            let strays = image.pack.blob().map(|_| AtomicU64::default());
+            if strays.is_none() {
+                predictor.expect_start();
             }
             started.spawn(fill(image.clone()));
-            let strays = image.pack.is_some().then(AtomicU64::default);
             Arc::new(Self { predictor, strays, tasks: Mutex::new(started) })
         });
         if policy == Prefetch::All {
             let everything = prefetch(
-                &image.source.link,
+                &image.source.share,
                 image.blobs.iter().map(Blob::whole).collect(),
                 Priority::Pull,
             );
@@ -92,11 +91,11 @@ impl Prefetcher {
 
 /// Fetches the rest of the image while nothing else uses the link, and drops its requests when something does.
 async fn fill(image: Arc<Image>) {
-    let Source { link, budget, .. } = &*image.source;
+    let Fetcher { share, budget, .. } = &*image.source;
     let mut backoff = Duration::from_secs(1);
     loop {
         tokio::time::sleep(backoff).await;
-        let disturbed = link.quiet(QUIET_BEFORE_FILL).await;
+        let disturbed = share.quiet(QUIET_BEFORE_FILL).await;
         let (cached, all) = image.cached_bytes();
         if cached == all {
             return;
@@ -106,7 +105,7 @@ async fn fill(image: Arc<Image>) {
                 biased;
                 () = disturbed => continue,
                 () = out_of_room(budget) => {}
-                result = prefetch(link, image.blobs.iter().map(Blob::whole).collect(), Priority::Fill) => {
+                result = prefetch(share, image.blobs.iter().map(Blob::whole).collect(), Priority::Fill) => {
                     if let Err(error) = result {
                         tracing::warn!("background fill pauses: {}", crate::describe(&error));
                     }

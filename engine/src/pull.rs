@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use lazuli_registry::format_platform;
 
-use crate::blob::{Blob, prefetch};
+use crate::blob::Blob;
 use crate::cache::{PulledImage, disk_usage};
-use crate::demand::demand;
-use crate::priority::Priority;
-use crate::retry::{Failure, Patience};
+use crate::fetch::demand::demand;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::fetch::retry::{Failure, Patience};
 use crate::{Error, Progress, Result, Session};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -69,7 +70,7 @@ impl Session {
             blob.store.replace_if_cut();
         }
         let everything = image.blobs.iter().map(Blob::whole).collect();
-        match prefetch(&image.source.link, everything, Priority::Pull).await {
+        match prefetch(&image.source.share, everything, Priority::Pull).await {
             Err(error) if Failure::of(&error) != Failure::WrongAnswer => return Err(error),
             _ => {}
         }

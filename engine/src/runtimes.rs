@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::Semaphore;
 
-use crate::priority::Priority;
+use crate::fetch::priority::Priority;
 use crate::{Result, sys};
 
 const MAX_WORKERS: usize = 8;

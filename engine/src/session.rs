@@ -16,15 +16,15 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::blob::prefetch;
-use super::files::FileRead;
 use super::image::{Image, Uncached};
 use super::prefetcher::Prefetcher;
-use super::{OpenRequest, Prefetch, Result, listed, traces};
+use super::{OpenRequest, Prefetch, Result, traces};
 use crate::cache::{Cache, Pin};
 use crate::disk::Layout;
-use crate::priority::Priority;
-use crate::retry::Patience;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::fetch::retry::Patience;
+use crate::file_index::FileRead;
 use crate::traces::MAX_RUNS;
 
 /// What is read later than this after the first read is no part of a start.
@@ -122,17 +122,11 @@ impl Session {
     }
 
     /// `started` holds the pack's stream, if it has begun. Needs a runtime's context.
-    pub fn start_prefetch(&self, mut started: JoinSet<()>) {
-        let (image, policy) = (&self.image, self.ticket.request.prefetch);
-        if policy == Prefetch::None {
-            return;
+    pub fn start_prefetch(&self, started: JoinSet<()>) {
+        let policy = self.ticket.request.prefetch;
+        if policy != Prefetch::None {
+            _ = self.prefetcher.set(Prefetcher::of(&self.image, policy, started));
         }
-        if !image.listed.is_empty() {
-            let spans = listed::spans(image, &image.listed);
-            let fetching = prefetch(&image.source.link, spans, Priority::Startup);
-            started.spawn(async { _ = fetching.await });
-        }
-        _ = self.prefetcher.set(Prefetcher::of(image, policy, started));
     }
 
     /// Notes a read. Unless its bytes are ready, returns the work that makes them so. Needs a runtime's context.
@@ -146,7 +140,7 @@ impl Session {
         let missed = !extents.iter().all(|extent| image.is_ready(extent));
         let file_reads = match read {
             Read::File { nid, bytes } => {
-                let read = |file: super::files::File| FileRead {
+                let read = |file: crate::file_index::File| FileRead {
                     file,
                     bytes: bytes.start..bytes.end.min(file.size),
                 };
@@ -162,7 +156,8 @@ impl Session {
         self.record(&file_reads);
 
         // Where the pack has what is read, it also has what is read next.
-        let prefetcher = self.prefetcher.get().cloned().filter(|_| !image.is_in_pack(read));
+        let is_in_pack = extents.iter().all(|extent| image.pack.holds(extent));
+        let prefetcher = self.prefetcher.get().cloned().filter(|_| !is_in_pack);
         let first = file_reads.first().map(|read| (read.file.nid, read.bytes.clone()));
         let predict = move || {
             prefetcher.iter().for_each(|prefetcher| {
@@ -234,7 +229,7 @@ impl Session {
     ) -> impl Future<Output = Result<()>> + use<> {
         let missing = extents.iter().filter(|extent| !self.image.is_ready(extent));
         let spans = missing.map(|extent| self.image.span(extent)).collect();
-        prefetch(&self.image.source.link, spans, Priority::ReadAhead)
+        prefetch(&self.image.source.share, spans, Priority::ReadAhead)
     }
 }
 

@@ -208,6 +208,11 @@ impl Budget {
         state.is_some()
     }
 
+    /// Whether [`Self::wait`] would return at once, for an evictor that has no thread to block.
+    pub fn is_pass_due(&self) -> bool {
+        self.state.lock().as_ref().is_some_and(|state| state.is_due)
+    }
+
     /// Dismisses the evictor.
     pub fn end(&self) {
         *self.state.lock() = None;

@@ -7,13 +7,14 @@ use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use lazuli_rafs::{Chunk, ChunkTable};
 use serde::{Deserialize, Serialize};
 
 use super::claims::Claim;
 use super::kernel::KernelFile;
 use super::{PageSet, Pin};
-use crate::flights::Flights;
+use crate::fetch::flights::Flights;
 
 /// Whose files hold an image's data.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -53,6 +54,11 @@ pub trait Medium: Debug + Send + Sync {
 
     /// Lets an image use the file, unless it contradicts what the file holds or may come to hold.
     fn admit(&self, table: &Arc<ChunkTable>) -> io::Result<bool>;
+
+    /// Resolves once the file takes writes.
+    fn writable(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
 
     /// Stores `bytes` at the start of the chunk's pages, which are ready at once.
     fn write(&self, chunk: &Chunk, bytes: &[u8], may_be_read_back: bool) -> io::Result<()>;

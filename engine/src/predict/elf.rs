@@ -8,8 +8,8 @@ use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, Rela64, SectionHea
 use object::pod::{Pod, slice_from_bytes};
 
 use super::guess;
+use crate::fetch::priority::Priority;
 use crate::image::Image;
-use crate::priority::Priority;
 
 /// These bound what is kept of one file, and are well above what linkers write.
 const MAX_DYNAMIC_SIZE: u64 = 8 << 10;

@@ -3,10 +3,10 @@
 //! A miss costs a round trip, in which the link could have carried megabytes. So a guess pays
 //! even when most of it is wrong.
 
-mod allowance;
+mod budget;
 mod elf;
 mod entrypoint;
-mod loader;
+mod linker;
 mod nearby;
 mod opening;
 mod sequential;
@@ -21,15 +21,16 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-pub use self::allowance::Allowance;
-use self::loader::Loader;
+pub use self::budget::PredictionBudget;
+use self::linker::Linker;
 use self::nearby::Nearby;
 use self::sequential::Sequential;
-use super::blob::{Span, prefetch};
-use super::files::FileRead;
 use super::image::Image;
-use super::meter::Meter;
-use crate::priority::Priority;
+use crate::blob::Span;
+use crate::fetch::meter::Meter;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::file_index::FileRead;
 
 /// Guesses beyond this many wait so long that they no longer help.
 const MAX_TASKS: usize = 4096;
@@ -41,7 +42,7 @@ const SLOW_LOOKUP: Duration = Duration::from_micros(100);
 
 pub struct Predictor {
     image: Arc<Image>,
-    loader: Arc<Loader>,
+    linker: Arc<Linker>,
     state: Mutex<State>,
 }
 
@@ -85,16 +86,16 @@ impl Predictor {
     pub fn new(image: Arc<Image>) -> Self {
         let state =
             State { nearby: Nearby::new(&image), large: HashMap::new(), tasks: JoinSet::new() };
-        Self { loader: Loader::new(image.clone()), image, state: Mutex::new(state) }
+        Self { linker: Linker::new(image.clone()), image, state: Mutex::new(state) }
     }
 
     /// Fetches what most starts read, before this one has read anything.
     pub fn expect_start(&self) {
         let image = self.image.clone();
-        let allowance = &self.image.prediction;
+        let budget = &self.image.prediction;
         let tasks = &mut self.state.lock().tasks;
-        tasks.spawn(allowance.meter(self.loader.clone().load_entrypoint()));
-        tasks.spawn(allowance.meter(async move { opening::fetch(&image).await }));
+        tasks.spawn(budget.meter(self.linker.clone().load_entrypoint()));
+        tasks.spawn(budget.meter(async move { opening::fetch(&image).await }));
     }
 
     /// Takes a read, and fetches what it suggests.
@@ -103,7 +104,7 @@ impl Predictor {
     }
 
     fn guess_from(&self, read: &FileRead, missed: bool) {
-        let (image, link) = (&self.image, &self.image.source.link);
+        let (image, link) = (&self.image, &self.image.source.share);
         let meter = &link.measure(Meter::clone);
         let State { nearby, large, tasks } = &mut *self.state.lock();
         while tasks.try_join_next().is_some() {}
@@ -112,15 +113,15 @@ impl Predictor {
         }
 
         if matches!(read.file.usage, Usage::Library | Usage::Program)
-            && let Some(work) = self.loader.observe(read)
+            && let Some(work) = self.linker.observe(read)
         {
             tasks.spawn(image.prediction.meter(work));
         }
-        if self.loader.foresees(read) {
+        if self.linker.foresees(read) {
             return;
         }
         // What a library needs is the loader's to say. Its long runs end with its tables.
-        let is_data = read.file.is_large() && !self.loader.has_loaded(read.file.nid);
+        let is_data = read.file.is_large() && !self.linker.has_loaded(read.file.nid);
         let ahead = is_data
             .then(|| large.entry(read.file.nid).or_default().observe(image, read, missed, meter))
             .flatten();
@@ -136,7 +137,7 @@ impl Predictor {
 /// A guess that fails costs nothing: a reader who wants those chunks fetches them itself.
 fn guess(image: &Image, spans: Vec<Span>, priority: Priority) -> impl Future<Output = ()> + use<> {
     let queued = image.prediction.queue(spans.len()).filter(|_| !spans.is_empty());
-    let fetching = queued.map(|queued| (prefetch(&image.source.link, spans, priority), queued));
+    let fetching = queued.map(|queued| (prefetch(&image.source.share, spans, priority), queued));
     async move {
         if let Some((fetching, _queued)) = fetching {
             _ = fetching.await;

@@ -7,7 +7,7 @@ use lazuli_usage::Usage;
 
 use crate::blob::Span;
 use crate::cache::PageSet;
-use crate::files::{File, FileRead, Owner};
+use crate::file_index::{File, FileRead, Owner};
 use crate::image::Image;
 
 /// Up to this many bytes of other classes are fetched along rather than split a request.

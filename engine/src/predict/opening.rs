@@ -8,9 +8,9 @@ use lazuli_usage::Usage;
 use super::nearby::{MAX_GAP, Region};
 use super::{guess, look_up, stored_size};
 use crate::blob::Span;
+use crate::fetch::meter::Meter;
+use crate::fetch::priority::Priority;
 use crate::image::Image;
-use crate::meter::Meter;
-use crate::priority::Priority;
 
 /// What container runtimes and the C library read on every start.
 const ALWAYS_READ: [&str; 9] = [
@@ -91,7 +91,7 @@ fn likeliest(image: &Image) -> Vec<Span> {
     };
     let mut ranked: Vec<_> = regions.into_iter().map(rank).collect();
     ranked.sort_by_key(|(size, weight, ..)| size / weight);
-    let mut budget = image.source.link.measure(Meter::round_trip_bytes) * BUDGET_ROUND_TRIPS;
+    let mut budget = image.source.share.measure(Meter::round_trip_bytes) * BUDGET_ROUND_TRIPS;
     // Among very many large files, the few that fit would be lottery tickets.
     if ranked.iter().map(|(size, ..)| size).sum::<u64>() > budget * MAX_ODDS {
         ranked.retain(|(_, _, region, _)| matches!(region, Region::Class(_)));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::files::FileRead;
+use crate::file_index::FileRead;
 
 /// Shorter runs are mostly the kernel's own read-around.
 const MIN_RUN: u64 = 384 << 10;
@@ -48,7 +48,7 @@ mod tests {
     use lazuli_usage::Usage;
 
     use super::*;
-    use crate::files::File;
+    use crate::file_index::File;
 
     const STEP: u64 = 128 << 10;
 

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use lazuli_rafs::{Chunk, ChunkTable};
 use parking_lot::Mutex;
 
@@ -72,6 +73,11 @@ impl Medium for KernelStore {
             *recorded = RecordedClaims::parse(record.slice(KEY_LEN..));
         }
         Ok(true)
+    }
+
+    /// That takes a mount.
+    fn writable(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.file.attached())
     }
 
     fn write(&self, chunk: &Chunk, bytes: &[u8], may_be_read_back: bool) -> io::Result<()> {

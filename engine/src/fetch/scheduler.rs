@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::meter::Meter;
-use crate::priority::Priority;
+use crate::fetch::meter::Meter;
+use crate::fetch::priority::Priority;
 
 /// An image has at most this many requests for waiting readers, and as many again for the rest.
 const MAX_REQUESTS: usize = 32;
@@ -28,8 +28,9 @@ const USAGE_HALF_LIFE: Duration = Duration::from_secs(5);
 /// A bulk transfer counts this many times, so that even a large start passes it.
 const BULK_WEIGHT: u64 = 8;
 
+/// Decides whose request goes next on the link to one registry.
 #[derive(Debug)]
-pub struct Link {
+pub struct Scheduler {
     state: Mutex<State>,
     /// When anything more urgent than fill last began or ended.
     last_urgent: watch::Sender<Instant>,
@@ -73,7 +74,7 @@ struct Load {
 /// One image's access to a link.
 #[derive(Debug)]
 pub struct Share {
-    link: Arc<Link>,
+    scheduler: Arc<Scheduler>,
     id: u64,
 }
 
@@ -102,6 +103,12 @@ impl Account {
 
     fn usage_at(&self, now: Instant) -> f64 {
         self.usage * 0.5f64.powf((now - self.charged_at).div_duration_f64(USAGE_HALF_LIFE))
+    }
+
+    fn wake_head(&self) {
+        if let Some((_, turn)) = self.queue.first_key_value() {
+            turn.notify_one();
+        }
     }
 
     fn is_held_back(&self, now: Instant) -> bool {
@@ -215,15 +222,7 @@ impl State {
     }
 }
 
-impl Account {
-    fn wake_head(&self) {
-        if let Some((_, turn)) = self.queue.first_key_value() {
-            turn.notify_one();
-        }
-    }
-}
-
-impl Link {
+impl Scheduler {
     pub fn new() -> Arc<Self> {
         let now = Instant::now();
         let state = State { meter: Meter::new(now), accounts: BTreeMap::new(), last_id: 0 };
@@ -242,7 +241,7 @@ impl Link {
             retry_at: None,
         };
         state.accounts.insert(id, account);
-        Arc::new(Share { link: self.clone(), id })
+        Arc::new(Share { scheduler: self.clone(), id })
     }
 
     /// An image whose requests only fail does not keep the others from filling.
@@ -256,12 +255,12 @@ impl Link {
 impl Share {
     /// Reads from the link's estimates.
     pub fn measure<T>(&self, read: impl FnOnce(&Meter) -> T) -> T {
-        read(&self.link.state.lock().meter)
+        read(&self.scheduler.state.lock().meter)
     }
 
     /// Takes a place in the image's queue.
     pub fn enqueue(self: &Arc<Self>, priority: Priority) -> QueuePlace {
-        let mut state = self.link.state.lock();
+        let mut state = self.scheduler.state.lock();
         let number = state.new_id().cast_signed();
         // The latest read says most about what is near the next one.
         let key = (priority, if priority == Priority::Nearby { -number } else { number });
@@ -273,7 +272,7 @@ impl Share {
     /// Counts a request for `bytes`, which has had its turn.
     pub fn begin(self: &Arc<Self>, priority: Priority, bytes: u64) -> Transfer {
         let now = Instant::now();
-        let mut state = self.link.state.lock();
+        let mut state = self.scheduler.state.lock();
         if state.accounts.values().all(|account| account.transfers.is_empty()) {
             state.meter.resume(now);
         }
@@ -285,20 +284,20 @@ impl Share {
             account.usage = account.usage_at(now) + (bytes * weight) as f64;
             account.charged_at = now;
         }
-        self.link.note_use(account, priority);
+        self.scheduler.note_use(account, priority);
         Transfer { share: self.clone(), id, began: now }
     }
 
     /// Holds all of the image's requests back, after a failure that may pass.
     pub fn hold_back(&self, pause: Duration) {
-        let mut state = self.link.state.lock();
+        let mut state = self.scheduler.state.lock();
         let account = state.account(self.id);
         account.retry_at = account.retry_at.max(Some(Instant::now() + pause));
     }
 
     /// Waits until nothing urgent has happened for `pause`. The future that it returns ends when something does.
     pub async fn quiet(&self, pause: Duration) -> impl Future<Output = ()> + use<> {
-        let mut last_urgent = self.link.last_urgent.subscribe();
+        let mut last_urgent = self.scheduler.last_urgent.subscribe();
         loop {
             let until = *last_urgent.borrow_and_update() + pause;
             if until <= Instant::now() {
@@ -311,7 +310,7 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.link.state.lock().accounts.remove(&self.id);
+        self.scheduler.state.lock().accounts.remove(&self.id);
     }
 }
 
@@ -329,7 +328,7 @@ impl QueuePlace {
 
     /// The head of a queue is told when to look again, because time alone may admit it.
     fn try_turn(&self) -> Result<u64, Option<Instant>> {
-        let state = self.share.link.state.lock();
+        let state = self.share.scheduler.state.lock();
         let account = &state.accounts[&self.share.id];
         if account.queue.first_key_value().is_none_or(|(key, _)| *key != self.key) {
             return Err(None);
@@ -343,7 +342,7 @@ impl QueuePlace {
 
 impl Drop for QueuePlace {
     fn drop(&mut self) {
-        let mut state = self.share.link.state.lock();
+        let mut state = self.share.scheduler.state.lock();
         let account = state.account(self.share.id);
         account.queue.remove(&self.key);
         account.wake_head();
@@ -353,12 +352,12 @@ impl Drop for QueuePlace {
 impl Transfer {
     /// Says that the head of the answer has arrived.
     pub fn answered(&self) {
-        self.share.link.state.lock().meter.answered(self.began.elapsed());
+        self.share.scheduler.state.lock().meter.answered(self.began.elapsed());
     }
 
     pub fn received(&self, bytes: u64) {
         let now = Instant::now();
-        let mut state = self.share.link.state.lock();
+        let mut state = self.share.scheduler.state.lock();
         let account = state.account(self.share.id);
         account.retry_at.take_if(|time| *time <= now);
         if let Some(pending) = account.transfers.get_mut(&self.id) {
@@ -372,11 +371,11 @@ impl Transfer {
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        let link = &self.share.link;
-        let mut state = link.state.lock();
+        let scheduler = &self.share.scheduler;
+        let mut state = scheduler.state.lock();
         let account = state.account(self.share.id);
         if let Some(pending) = account.transfers.remove(&self.id) {
-            link.note_use(account, pending.priority);
+            scheduler.note_use(account, pending.priority);
         }
         state.wake_admitted();
     }
@@ -392,7 +391,7 @@ mod tests {
 
     #[test]
     fn urgent_work_passes_a_window_full_of_guesses() {
-        let image = Link::new().share();
+        let image = Scheduler::new().share();
         let guesses = image.begin(Priority::Nearby, image.measure(Meter::window));
         let nearby = image.enqueue(Priority::Nearby);
         let startup = image.enqueue(Priority::Startup);
@@ -405,7 +404,7 @@ mod tests {
 
     #[test]
     fn fill_waits_for_every_images_readers() {
-        let link = Link::new();
+        let link = Scheduler::new();
         let demand = link.share().begin(Priority::Demand, 1);
         let fill = link.share().enqueue(Priority::Fill);
         assert!(!has_turn(&fill));
@@ -415,7 +414,7 @@ mod tests {
 
     #[test]
     fn a_start_passes_a_bulk_read_which_still_goes_on() {
-        let link = Link::new();
+        let link = Scheduler::new();
         let [bulk, start] = [(); 2].map(|()| link.share());
         let window = bulk.measure(Meter::window);
         let full_window = bulk.begin(Priority::ReadAhead, window);

@@ -11,11 +11,11 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::Instant;
 
 use crate::blob::Blob;
-use crate::flights::Flight;
-use crate::lease::{Lease, UncachedChunks};
-use crate::meter::Meter;
-use crate::priority::Priority;
-use crate::retry::{Patience, Retries, Verdict};
+use crate::fetch::flights::Flight;
+use crate::fetch::lease::{Lease, UncachedChunks};
+use crate::fetch::meter::Meter;
+use crate::fetch::priority::Priority;
+use crate::fetch::retry::{Patience, Retries, Verdict};
 use crate::{Error, Result};
 
 struct Reader<'a> {
@@ -32,7 +32,7 @@ pub async fn demand(
     positions: Range<usize>,
     patience: Patience,
 ) -> Result<UncachedChunks> {
-    let overtakes_at = Instant::now() + blob.source.link.measure(Meter::patience);
+    let overtakes_at = Instant::now() + blob.source.share.measure(Meter::patience);
     let reading = Reader { blob, positions, overtakes_at, uncached: Vec::new() }.read(patience);
     let Patience::Deadline(deadline) = patience else { return reading.await };
     // The registry client names the cause at the deadline, so this only ends a wait in the queue.
@@ -91,7 +91,7 @@ impl Reader<'_> {
         let mut requests = FuturesUnordered::new();
         let mut wanted = self.positions.clone();
         while self.blob.lacks(wanted.clone(), self.worth_waiting_for()) {
-            let place = self.blob.source.link.enqueue(Priority::Demand);
+            let place = self.blob.source.share.enqueue(Priority::Demand);
             let size = place.turn().await;
             let worth_waiting_for = self.worth_waiting_for();
             let lease =

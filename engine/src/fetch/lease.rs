@@ -1,19 +1,18 @@
 //! The right to fetch some neighbouring chunks, and the one request that fetches, checks and stores them.
 
-use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use lazuli_rafs::Overlap;
 use lazuli_rafs::layout::BLOCK_SIZE;
-use lazuli_rafs::{Chunk, Overlap};
 
-use super::blob::Blob;
-use super::{Error, Result};
-use crate::flights::Flight;
-use crate::link::Transfer;
-use crate::priority::Priority;
+use crate::blob::Blob;
+use crate::fetch::flights::Flight;
+use crate::fetch::priority::Priority;
+use crate::fetch::scheduler::Transfer;
+use crate::{Error, Result};
 
 /// A request reads through this many bytes of chunks that the image does not use, rather than end.
 const MAX_GAP: u64 = 128 << 10;
@@ -21,10 +20,6 @@ const MAX_GAP: u64 = 128 << 10;
 const MAX_DECODED_SIZE: u64 = 128 << 20;
 /// Frames that have arrived together are decoded in one job, up to this size.
 const MAX_BATCH_SIZE: u64 = 512 << 10;
-
-thread_local! {
-    static DECODED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
 
 /// Dropping it wakes whoever waits for a chunk that has not arrived.
 pub struct Lease {
@@ -101,7 +96,7 @@ impl Lease {
             self.blob.digest,
             leased[0].page
         );
-        let transfer = self.blob.source.link.begin(self.priority, range.end - range.start);
+        let transfer = self.blob.source.share.begin(self.priority, range.end - range.start);
         Arc::new(self).download(range, transfer)
     }
 
@@ -139,7 +134,7 @@ impl Lease {
             }
         }
         if outcome.is_err() {
-            source.repository.forget(digest);
+            source.forget(digest);
         }
         outcome
     }
@@ -160,9 +155,10 @@ impl Lease {
             let mut uncached = UncachedChunks::new();
             let mut outcome = Ok(());
             for (positions, stored) in &batch {
-                let keep =
+                let mut keep =
                     |position, data: &[u8]| self.keep(position, data, has_room, &mut uncached);
-                outcome = outcome.and(check_frame(blob, positions.clone(), stored, keep));
+                outcome =
+                    outcome.and(blob.encoding.check(blob, positions.clone(), stored, &mut keep));
             }
             blob.store.commit();
             let done =
@@ -204,46 +200,4 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.blob.store.flights().lock().end(self.flight);
     }
-}
-
-/// Checks and stores a frame of one chunk that has come by another way.
-pub fn store_frame(blob: &Blob, position: usize, stored: &[u8]) -> Result<()> {
-    check_frame(blob, position..position + 1, stored, |position, data| {
-        let written = blob.store.write(&blob.table.chunks()[position], data, true);
-        Ok(written.map_err(crate::cache::at(blob.store.path()))?)
-    })
-}
-
-/// Decodes one frame, and gives `keep` those of its chunks that match their digests.
-fn check_frame(
-    blob: &Blob,
-    positions: Range<usize>,
-    stored: &[u8],
-    mut keep: impl FnMut(usize, &[u8]) -> Result<()>,
-) -> Result<()> {
-    let first = &blob.table.chunks()[positions.start];
-    if blob.is_pack {
-        let checked = blob.source.decoded.check(&blob.table, first, stored);
-        return checked
-            .map_err(|cause| corrupt(blob, first, cause))
-            .and_then(|()| keep(positions.start, stored));
-    }
-    DECODED.with_borrow_mut(|scratch| {
-        let frame = blob
-            .table
-            .decode(first, stored, scratch)
-            .map_err(|cause| corrupt(blob, first, cause))?;
-        let mut outcome = Ok(());
-        for position in positions {
-            let chunk = &blob.table.chunks()[position];
-            let checked =
-                blob.table.verified(chunk, frame).map_err(|cause| corrupt(blob, chunk, cause));
-            outcome = outcome.and(checked.and_then(|data| keep(position, data)));
-        }
-        outcome
-    })
-}
-
-fn corrupt(blob: &Blob, chunk: &Chunk, source: lazuli_rafs::Error) -> Error {
-    Error::Corrupt { blob: blob.digest.to_string(), chunk: chunk.index, source }
 }

@@ -1,41 +1,47 @@
-//! An image's start-up pack: a second, faster source for the pages that a start touches.
+//! A pack whose pages are served in place of the blobs'.
 //!
 //! Its pages are parts of chunks and cannot be checked against chunk digests. So they stay in a
 //! store of their own, which only images that carry this pack read.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use lazuli_image::{PackIndex, Placements};
+use lazuli_rafs::Extent;
 use lazuli_rafs::pack::Run;
 use lazuli_rafs::ranges::push_joined;
 use tokio::task::spawn_blocking;
 
-use super::Result;
-use super::blob::{Blob, Span, prefetch};
-use super::source::Source;
-use crate::cache::{Backing, Cache};
-use crate::priority::Priority;
+use super::StartupPack;
+use super::frames::{Compressed, DecodedFrames};
+use crate::blob::{Blob, Span};
+use crate::cache::{Backing, Cache, at};
+use crate::fetch::fetcher::Fetcher;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::{Image, Result};
 
-/// Readers stop waiting for a pack of which nothing has arrived for this long.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-pub struct Pack {
+pub struct PagePack {
     index: Arc<PackIndex>,
-    pub placements: Placements,
+    placements: Placements,
     /// The pack as a blob whose chunks are its frames.
-    pub frames: Arc<Blob>,
+    frames: Arc<Blob>,
 }
 
 /// Gives a pack's frames their store.
-pub fn frames(cache: &Cache, source: &Arc<Source>, pack: &PackIndex) -> Result<Arc<Blob>> {
+pub fn frames_blob(
+    cache: &Cache,
+    source: &Arc<Fetcher>,
+    decoded: &Arc<DecodedFrames>,
+    pack: &PackIndex,
+) -> Result<Arc<Blob>> {
     // The index says all that the store holds, so it is the name.
     let name = format!("pack{}", hex::encode(pack.location.digest));
     let pages = pack.index.pages() as u32;
     let store = cache.store(Backing::Own, &name, pages, &pack.frames)?;
     let frames = Blob::new(store, source, pack.layer.digest().clone(), pages, pack.frames.clone());
-    Ok(Arc::new(Blob { is_pack: true, ..frames }))
+    Ok(Arc::new(Blob { encoding: Box::new(Compressed(decoded.clone())), ..frames }))
 }
 
 /// Tells readers that some frames of a pack will be requested soon.
@@ -57,7 +63,7 @@ pub fn stream(frames: &Arc<Blob>, spans: Vec<Span>) -> impl Future<Output = ()> 
         let flight = frames.store.flights().lock().begin(frames.source.id, None, pages);
         Some(Reservation { frames: frames.clone(), flight })
     });
-    let fetching = prefetch(&frames.source.link, spans, Priority::Startup);
+    let fetching = prefetch(&frames.source.share, spans, Priority::Startup);
     async move {
         if let Err(error) = fetching.await {
             tracing::warn!(
@@ -69,53 +75,60 @@ pub fn stream(frames: &Arc<Blob>, spans: Vec<Span>) -> impl Future<Output = ()> 
     }
 }
 
-impl Pack {
-    /// Stores the frames of a pack that was downloaded whole, so that they are not fetched again.
+/// Stores the frames of a pack that was downloaded whole, so that they are not fetched again.
+fn store_whole(frames: &Blob, whole: &Bytes) {
+    for (position, frame) in frames.table.chunks().iter().enumerate() {
+        let range = frame.frame.stored();
+        let stored = &whole[range.start as usize..range.end as usize];
+        let mut write = |_, data: &[u8]| {
+            Ok(frames.store.write(frame, data, true).map_err(at(frames.store.path()))?)
+        };
+        // A frame that the cache does not take is fetched again.
+        _ = frames.encoding.check(frames, position..position + 1, stored, &mut write);
+    }
+    frames.store.commit();
+}
+
+impl StartupPack for PagePack {
+    fn fetch(&self, image: &Image) -> BoxFuture<'static, ()> {
+        Box::pin(stream(&self.frames, self.useful_frames(&image.blobs)))
+    }
+
+    fn blob(&self) -> Option<&Arc<Blob>> {
+        Some(&self.frames)
+    }
+
+    fn locate(&self, blob: usize, page: u32) -> Option<u32> {
+        self.placements.find(blob, page)
+    }
+
+    fn holds(&self, extent: &Extent) -> bool {
+        self.placements.holds(extent)
+    }
+
+    fn runs(&self) -> &[Run] {
+        &self.index.index.runs
+    }
+
+    fn stored_bytes(&self) -> u64 {
+        self.index.layer.size()
+    }
+}
+
+impl PagePack {
     pub async fn new(opened: lazuli_image::Pack, frames: Arc<Blob>) -> Result<Self> {
-        if let Some(whole) = opened.downloaded {
+        let size = frames.size_in_cache(frames.whole().1);
+        if let Some(whole) = opened.downloaded
+            && frames.reserve(size).await
+        {
             let frames = frames.clone();
-            spawn_blocking(move || {
-                for (position, frame) in frames.table.chunks().iter().enumerate() {
-                    let range = frame.frame.stored();
-                    let stored = whole.slice(range.start as usize..range.end as usize);
-                    // A frame that the cache does not take is fetched again.
-                    _ = crate::lease::store_frame(&frames, position, &stored);
-                }
-                frames.store.commit();
-            })
-            .await?;
+            spawn_blocking(move || store_whole(&frames, &whole)).await?;
         }
         Ok(Self { index: opened.index, placements: opened.placements, frames })
     }
 
-    /// The pages that it holds, in its order.
-    pub fn runs(&self) -> &[Run] {
-        &self.index.index.runs
-    }
-
-    /// The size of its layer.
-    pub fn stored_size(&self) -> u64 {
-        self.index.layer.size()
-    }
-
-    /// Waits while the frame with this page is on its way, and returns whether it came.
-    pub async fn wait_for(&self, blob: usize, page: u32) -> bool {
-        let frames = &self.frames;
-        let Some(page) = self.placements.find(blob, page) else { return false };
-        let frame = frames.table.covering(&(page..page + 1)).start;
-        while !frames.has(frame) {
-            let Some(arrival) = frames.arrival(frame, frames.trusted_flights()) else { break };
-            let received = frames.received_bytes.load(Relaxed);
-            let is_late = tokio::time::timeout(PATIENCE, arrival).await.is_err();
-            if is_late && frames.received_bytes.load(Relaxed) == received {
-                break;
-            }
-        }
-        frames.has(frame)
-    }
-
     /// The frames that hold a page which `blobs` lack.
-    pub fn useful_frames(&self, blobs: &[Arc<Blob>]) -> Vec<Span> {
+    fn useful_frames(&self, blobs: &[Arc<Blob>]) -> Vec<Span> {
         let frames = &self.frames;
         let mut useful = vec![false; frames.table.chunks().len()];
         for (position, blob) in blobs.iter().enumerate() {

@@ -18,10 +18,10 @@ use tokio::task::JoinSet;
 use super::elf::Elf;
 use super::entrypoint::{Entrypoint, script};
 use super::{MAX_COMPRESSION, guess, look_up, stored_size};
-use crate::files::FileRead;
+use crate::fetch::meter::Meter;
+use crate::fetch::priority::Priority;
+use crate::file_index::FileRead;
 use crate::image::Image;
-use crate::meter::Meter;
-use crate::priority::Priority;
 
 /// How far the kernel reads around a touched page.
 const READ_AROUND: u64 = 256 << 10;
@@ -33,7 +33,7 @@ const MAX_PROGRAMS: usize = 32;
 /// The largest real starts load a few hundred libraries.
 const MAX_FILES: usize = 1024;
 
-pub struct Loader {
+pub struct Linker {
     image: Arc<Image>,
     state: Mutex<State>,
 }
@@ -60,7 +60,7 @@ impl State {
     }
 }
 
-impl Loader {
+impl Linker {
     pub fn new(image: Arc<Image>) -> Arc<Self> {
         Arc::new(Self { image, state: Mutex::default() })
     }
@@ -152,7 +152,7 @@ impl Loader {
 
     /// Fetches all of a file if that costs less than one more miss would.
     fn fetch_if_small(&self, nid: u64) -> impl Future<Output = ()> + use<> {
-        let affordable = self.image.source.link.measure(Meter::round_trip_bytes);
+        let affordable = self.image.source.share.measure(Meter::round_trip_bytes);
         let size = self.image.bootstrap.inode(nid).map_or(0, |file| file.size);
         let whole = (size / MAX_COMPRESSION <= affordable).then_some(0..size);
         let spans = Some(self.image.missing_spans(nid, whole));
@@ -246,7 +246,7 @@ async fn prepare(image: Arc<Image>, nid: u64) {
     guess(&image, image.missing_spans(nid, elf.loader_ranges()), Priority::Speculative).await;
     let code = image.missing_spans(nid, elf.code_ranges());
     if stored_size(&code)
-        <= image.source.link.measure(Meter::round_trip_bytes) * SIBLING_CODE_ROUND_TRIPS
+        <= image.source.share.measure(Meter::round_trip_bytes) * SIBLING_CODE_ROUND_TRIPS
     {
         guess(&image, code, Priority::Speculative).await;
     }

@@ -49,7 +49,7 @@ pub struct Owner {
 }
 
 #[derive(Debug, Default)]
-pub struct Files {
+pub struct FileIndex {
     /// By nid: 0, or one more than the position of the file's class in [`Usage::ALL`].
     usages: Vec<u8>,
     /// By blob and position in its chunk table.
@@ -93,7 +93,7 @@ impl Libraries {
     }
 }
 
-impl Files {
+impl FileIndex {
     pub fn index(image: &Image) -> Self {
         let owners = image.blobs.iter().map(|blob| vec![None; blob.table.chunks().len()]).collect();
         let usages = vec![0; image.bootstrap.bytes().len() / SLOT_SIZE as usize];

@@ -3,11 +3,17 @@
 //! Only whole, checked chunks may enter a file that images share, and a pack holds single pages.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+use lazuli_image::PackIndex;
 use lazuli_rafs::pack::Run;
 
-use super::blob::Span;
-use super::image::Image;
+use super::StartupPack;
+use crate::blob::Span;
+use crate::fetch::prefetch::prefetch;
+use crate::fetch::priority::Priority;
+use crate::image::Image;
 
 /// The list is sorted by place in stretches of this many stored bytes, so that neighbours share a
 /// request while the start's order is roughly kept.
@@ -15,15 +21,33 @@ const STRETCH: u64 = 16 << 20;
 /// A request takes in this many bytes that the start does not need, rather than end.
 const MAX_GAP: u64 = 256 << 10;
 
+/// A start that needs more chunks than this gets the rest on demand.
+const MAX_CHUNKS: usize = 1 << 18;
+
+pub struct ChunkList(pub Arc<PackIndex>);
+
+impl StartupPack for ChunkList {
+    fn fetch(&self, image: &Image) -> BoxFuture<'static, ()> {
+        let spans = spans(image, &self.0.index.runs);
+        let fetching = prefetch(&image.source.share, spans, Priority::Startup);
+        Box::pin(async { _ = fetching.await })
+    }
+}
+
 /// The chunks that hold these runs.
-pub fn spans(image: &Image, runs: &[Run]) -> Vec<Span> {
+fn spans(image: &Image, runs: &[Run]) -> Vec<Span> {
     let extents = |run: &Run| {
         let inode = image.bootstrap.inode(run.nid.get().into());
         inode.and_then(|inode| inode.extents(run.bytes())).unwrap_or_default()
     };
-    let (mut seen, mut stretch, mut bytes) = (BTreeSet::new(), BTreeSet::new(), 0);
+    let mut seen = BTreeSet::new();
+    let mut stretch = BTreeSet::new();
+    let mut bytes = 0;
     let mut spans = Vec::new();
     for extent in runs.iter().flat_map(extents) {
+        if seen.len() >= MAX_CHUNKS {
+            break;
+        }
         let (blob, positions) = image.span(&extent);
         for position in positions.filter(|&position| seen.insert((extent.blob, position))) {
             stretch.insert((extent.blob, position));

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::priority::Priority;
+use crate::fetch::priority::Priority;
 
 /// Pages that one request is yet to deliver.
 #[derive(Debug, Clone)]

@@ -20,7 +20,7 @@ const BURST: Duration = Duration::from_secs(2);
 const MAX_QUEUED_SPANS: usize = 1 << 18;
 
 #[derive(Debug)]
-pub struct Allowance {
+pub struct PredictionBudget {
     /// When the work done so far will have been earned.
     earned_at: Mutex<Instant>,
     queued_spans: AtomicUsize,
@@ -28,17 +28,17 @@ pub struct Allowance {
 
 /// Counts a guess's spans until it is dropped.
 pub struct QueuedSpans {
-    allowance: Arc<Allowance>,
+    budget: Arc<PredictionBudget>,
     count: usize,
 }
 
-impl Default for Allowance {
+impl Default for PredictionBudget {
     fn default() -> Self {
         Self { earned_at: Mutex::new(Instant::now()), queued_spans: AtomicUsize::new(0) }
     }
 }
 
-impl Allowance {
+impl PredictionBudget {
     /// How long prediction has to pause.
     fn pause(&self) -> Duration {
         let ahead = self.earned_at.lock().saturating_duration_since(Instant::now());
@@ -60,23 +60,23 @@ impl Allowance {
         }
     }
 
-    /// Runs `work` within the allowance. It must yield between its slow steps.
+    /// Runs `work` within the budget. It must yield between its slow steps.
     pub fn meter<F: Future<Output = ()>>(
         self: &Arc<Self>,
         work: F,
     ) -> impl Future<Output = ()> + use<F> {
-        let allowance = self.clone();
+        let budget = self.clone();
         async move {
             let mut work = pin!(work);
             let mut resting = pin!(sleep(Duration::ZERO));
             poll_fn(|context| {
-                while let pause = allowance.pause()
+                while let pause = budget.pause()
                     && !pause.is_zero()
                 {
                     resting.as_mut().reset(Instant::now() + pause);
                     ready!(resting.as_mut().poll(context));
                 }
-                allowance.charge(|| work.as_mut().poll(context))
+                budget.charge(|| work.as_mut().poll(context))
             })
             .await;
         }
@@ -85,13 +85,13 @@ impl Allowance {
     /// Gives `None` if too many spans are queued already.
     pub fn queue(self: &Arc<Self>, count: usize) -> Option<QueuedSpans> {
         let before = self.queued_spans.fetch_add(count, Relaxed);
-        let queued = QueuedSpans { allowance: self.clone(), count };
+        let queued = QueuedSpans { budget: self.clone(), count };
         (before + count <= MAX_QUEUED_SPANS).then_some(queued)
     }
 }
 
 impl Drop for QueuedSpans {
     fn drop(&mut self) {
-        self.allowance.queued_spans.fetch_sub(self.count, Relaxed);
+        self.budget.queued_spans.fetch_sub(self.count, Relaxed);
     }
 }

@@ -9,42 +9,47 @@ use bytes::{Buf, Bytes};
 use futures_util::future::BoxFuture;
 use futures_util::stream;
 use lazuli_registry::oci::Digest;
-use lazuli_registry::{BlobSource, Body, Lane, Repository};
+use lazuli_registry::{BlobSource, Body, Lane};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::decoded::Decoded;
-use super::link::{Share, Transfer};
-use super::{Error, Result};
 use crate::cache::Budget;
-use crate::priority::Priority;
-use crate::retry::Failure;
-use crate::runtimes::Decoders;
+use crate::fetch::priority::Priority;
+use crate::fetch::retry::Failure;
+use crate::fetch::scheduler::{Share, Transfer};
+use crate::runtimes::{Decoders, Workers};
+use crate::{Error, OpenRequest, Result};
 
 /// An image whose requests fail says so in the log at most this often.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
-pub struct Source {
+static LAST_ID: AtomicU64 = AtomicU64::new(0);
+
+/// Everything that an image uses of the node goes through its fetcher, and is counted for it as a
+/// whole: the link, the decoding threads, the cache and the log.
+pub struct Fetcher {
     /// Tells this image's flights from those of others.
     pub(crate) id: u64,
-    pub repository: Repository,
-    pub(crate) link: Arc<Share>,
+    name: String,
+    source: Arc<dyn BlobSource>,
+    pub(crate) share: Arc<Share>,
     pub(crate) decoders: Decoders,
-    pub(crate) decoded: Arc<Decoded>,
     pub(crate) budget: Arc<Budget>,
     /// How long the engine's own reads wait without progress.
     pub(crate) deadline: Duration,
+    /// How many requests were sent.
     pub requests: AtomicU64,
+    /// How many bytes have arrived.
     pub bytes: AtomicU64,
     /// What the image holds in the cache.
     pub(crate) cached_bytes: AtomicU64,
-    pub(crate) last_arrival: Mutex<Instant>,
-    pub(crate) last_warning: Mutex<Option<Instant>>,
+    last_arrival: Mutex<Instant>,
+    last_warning: Mutex<Option<Instant>>,
 }
 
 /// The answer to one range request, read in ascending parts.
 pub(crate) struct Download<'a> {
-    source: &'a Source,
+    fetcher: &'a Fetcher,
     digest: &'a Digest,
     transfer: Transfer,
     body: Body,
@@ -53,7 +58,30 @@ pub(crate) struct Download<'a> {
     position: u64,
 }
 
-impl Source {
+impl Fetcher {
+    pub(crate) fn new(
+        request: &OpenRequest,
+        source: Arc<dyn BlobSource>,
+        share: Arc<Share>,
+        workers: Workers,
+        budget: Arc<Budget>,
+    ) -> Self {
+        Self {
+            id: LAST_ID.fetch_add(1, Relaxed),
+            name: request.reference.to_string(),
+            source,
+            share,
+            decoders: Decoders::new(workers),
+            budget,
+            deadline: request.registry.deadline(),
+            requests: AtomicU64::new(0),
+            bytes: AtomicU64::new(0),
+            cached_bytes: AtomicU64::new(0),
+            last_arrival: Mutex::new(Instant::now()),
+            last_warning: Mutex::default(),
+        }
+    }
+
     pub(crate) async fn download<'a>(
         &'a self,
         digest: &'a Digest,
@@ -63,7 +91,7 @@ impl Source {
     ) -> Result<Download<'a>> {
         let position = range.start;
         let body = self.request(digest, range, priority, &transfer).await?;
-        Ok(Download { source: self, digest, transfer, body, piece: Bytes::new(), position })
+        Ok(Download { fetcher: self, digest, transfer, body, piece: Bytes::new(), position })
     }
 
     async fn request(
@@ -75,12 +103,10 @@ impl Source {
     ) -> lazuli_registry::Result<Body> {
         let lane = if priority == Priority::Demand { Lane::Demand } else { Lane::Background };
         self.requests.fetch_add(1, Relaxed);
-        let body = self.repository.range(digest, range, lane).await;
+        let body = self.source.range(digest, range, lane).await;
         match &body {
             Ok(_) => transfer.answered(),
-            Err(error) if Failure::of_request(error) == Failure::WrongAnswer => {
-                self.repository.forget(digest)
-            }
+            Err(error) if Failure::of_request(error) == Failure::WrongAnswer => self.forget(digest),
             Err(_) => {}
         }
         body
@@ -88,17 +114,17 @@ impl Source {
 
     /// Waits for the link to admit a range that a reader or a mount waits for.
     async fn begin_demand(&self, range: &Range<u64>) -> Transfer {
-        let place = self.link.enqueue(Priority::Demand);
+        let place = self.share.enqueue(Priority::Demand);
         place.turn().await;
-        self.link.begin(Priority::Demand, range.end - range.start)
+        self.share.begin(Priority::Demand, range.end - range.start)
     }
 
-    pub async fn fetch(&self, digest: &Digest, range: Range<u64>) -> Result<Bytes> {
-        let transfer = self.begin_demand(&range).await;
-        self.download(digest, range.clone(), Priority::Demand, transfer).await?.take(range).await
+    /// Has the next request for a blob start afresh, because its bytes were wrong.
+    pub(crate) fn forget(&self, digest: &Digest) {
+        self.source.forget(digest);
     }
 
-    fn count_arrival(&self, transfer: &mut Transfer, piece: &Bytes) {
+    fn count_arrival(&self, transfer: &Transfer, piece: &Bytes) {
         transfer.received(piece.len() as u64);
         self.bytes.fetch_add(piece.len() as u64, Relaxed);
         *self.last_arrival.lock() = Instant::now();
@@ -106,7 +132,7 @@ impl Source {
 
     /// Pauses the image's requests during an outage, and tells the operator why its readers wait.
     pub(crate) fn hold_back(&self, pause: Duration, cause: &Error) {
-        self.link.hold_back(pause);
+        self.share.hold_back(pause);
         self.warn(|| format!("its readers are waiting: {}", crate::describe(cause)));
     }
 
@@ -115,7 +141,7 @@ impl Source {
         let mut last_warning = self.last_warning.lock();
         if last_warning.is_none_or(|time| time.elapsed() >= WARNING_INTERVAL) {
             *last_warning = Some(Instant::now());
-            tracing::warn!("{}: {}", self.repository.reference(), message());
+            tracing::warn!("{}: {}", self.name, message());
         }
     }
 
@@ -130,7 +156,7 @@ impl Source {
 }
 
 /// A source for opening its image. Each range is one that a mount waits for, and is counted as such.
-pub(crate) struct Demands(pub Arc<Source>);
+pub(crate) struct Demands(pub Arc<Fetcher>);
 
 impl BlobSource for Demands {
     fn range<'a>(
@@ -143,10 +169,10 @@ impl BlobSource for Demands {
             let transfer = self.0.begin_demand(&range).await;
             let body = self.0.request(digest, range, Priority::Demand, &transfer).await?;
             let len = body.remaining();
-            let next = |(source, mut body, mut transfer): (Arc<Source>, Body, Transfer)| async {
+            let next = |(source, mut body, transfer): (Arc<Fetcher>, Body, Transfer)| async {
                 let piece = body.next().await?;
                 if let Ok(piece) = &piece {
-                    source.count_arrival(&mut transfer, piece);
+                    source.count_arrival(&transfer, piece);
                 }
                 Some((piece, (source, body, transfer)))
             };
@@ -155,7 +181,7 @@ impl BlobSource for Demands {
     }
 
     fn forget(&self, digest: &Digest) {
-        self.0.repository.forget(digest);
+        self.0.forget(digest);
     }
 }
 
@@ -190,7 +216,7 @@ impl Download<'_> {
     async fn receive(&mut self) -> Result<()> {
         let ended = || Error::Unavailable(self.digest.to_string());
         self.piece = self.body.next().await.ok_or_else(ended)??;
-        self.source.count_arrival(&mut self.transfer, &self.piece);
+        self.fetcher.count_arrival(&self.transfer, &self.piece);
         Ok(())
     }
 }

@@ -1,0 +1,68 @@
+//! Fetches chunks that nobody waits for yet.
+
+use std::sync::Arc;
+
+use tokio::task::JoinSet;
+
+use crate::blob::Span;
+use crate::fetch::flights::Flight;
+use crate::fetch::lease::Lease;
+use crate::fetch::priority::Priority;
+use crate::fetch::scheduler::Share;
+use crate::{Error, Result};
+
+/// Fetches what is missing of `spans`, in their order and as the link admits it, without waiting for
+/// chunks that others are fetching. Takes its place in the link's queue at once.
+///
+/// A corrupt chunk does not stop the others. Any other failure does.
+pub fn prefetch(
+    share: &Arc<Share>,
+    spans: Vec<Span>,
+    priority: Priority,
+) -> impl Future<Output = Result<()>> + use<> {
+    let place = share.enqueue(priority);
+    async move {
+        let mut requests = JoinSet::new();
+        let mut corruption = Ok(());
+        let mut finish = |result: Result<()>| match result {
+            Err(error @ Error::Corrupt { .. }) => {
+                corruption = Err(error);
+                Ok(())
+            }
+            other => other,
+        };
+        for (blob, mut wanted) in spans {
+            while !wanted.is_empty() {
+                if !blob.reserve(0).await {
+                    return Err(Error::NoRoom);
+                }
+                let range_size = place.turn().await;
+                let is_trusted = blob.trusted_flights();
+                // Fill is dropped as soon as anything else needs the link.
+                let will_come = |flight: &Flight| {
+                    let lasts = flight
+                        .priority
+                        .is_some_and(|other| other < Priority::Fill || other == priority);
+                    lasts && is_trusted(flight)
+                };
+                if let Some(lease) =
+                    Lease::take(&blob, &mut wanted, priority, range_size, will_come)
+                {
+                    let fetching = lease.fetch();
+                    let blob = blob.clone();
+                    requests.spawn(async move {
+                        fetching.await.map(drop).inspect_err(|error| blob.log_if_corrupt(error))
+                    });
+                }
+                while let Some(result) = requests.try_join_next() {
+                    finish(result?)?;
+                }
+            }
+        }
+        drop(place);
+        while let Some(result) = requests.join_next().await {
+            finish(result?)?;
+        }
+        corruption
+    }
+}
