@@ -60,6 +60,6 @@ demo-vm: bench-tools
 bench: bench-tools
 	@$(BENCH) start $(ARGS)
 
-# bench-convert, bench-guest, bench-node, bench-paths and bench-vm
+# bench-convert, bench-fleet, bench-guest, bench-node, bench-paths and bench-vm
 bench-%: bench-tools
 	@$(BENCH) $* $(ARGS)

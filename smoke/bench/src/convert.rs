@@ -2,6 +2,8 @@
 
 mod variants;
 
+pub use self::variants::generated;
+
 use std::fs;
 use std::path::Path;
 use std::process::Command;

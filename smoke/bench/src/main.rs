@@ -2,6 +2,7 @@
 
 mod catalog;
 mod convert;
+mod fleet;
 mod guest;
 mod node;
 mod paths;
@@ -59,6 +60,8 @@ enum Command {
     },
     /// Measures the snapshotter under containerd: a start, ID ranges and density
     Node(node::Plan),
+    /// Measures starts beside other images, twenty starts at once, and a million files
+    Fleet(fleet::Plan),
     /// Measures the transports in a guest with fscache
     Guest(guest::Plan),
     /// Times cached reads, the reader library, each command and the snapshotter's calls
@@ -116,6 +119,7 @@ fn main() -> Result<()> {
         }
         Command::Vm { parts, rounds } => vm::measure(&rig, &parts, rounds.count, &out)?,
         Command::Node(plan) => node::measure(&rig, &plan, &out)?,
+        Command::Fleet(plan) => fleet::measure(&rig, &plan, &out)?,
         Command::Guest(plan) => guest::measure(plan)?,
         Command::Paths(plan) => paths::measure(&rig, &plan, &out)?,
         Command::Demo => {

@@ -21,6 +21,7 @@ use crate::subject::{OPTIMIZED, Subject, reference};
 
 const IMAGES: usize = 20;
 const CONTAINERS_PER_IMAGE: usize = 10;
+const OWN_BYTES: usize = 1 << 20;
 const RANGES: u32 = 10;
 /// Long enough for background fill, and for the sync that follows it.
 const SETTLING: Duration = Duration::from_secs(25);
@@ -48,18 +49,12 @@ pub struct Plan {
 }
 
 pub fn measure(rig: &Rig, plan: &Plan, out: &Path) -> Result<()> {
-    let mut report = String::new();
-    for part in &plan.parts {
-        let lines = match part {
-            Part::Start => start(rig, plan)?,
-            Part::Ranges => ranges(rig, plan.rounds)?,
-            Part::Density => density(rig)?,
-        };
-        print!("{lines}");
-        report += &lines;
-    }
-    fs::create_dir_all(out)?;
-    Ok(fs::write(out.join("node.txt"), report)?)
+    let parts = plan.parts.iter().map(|part| match part {
+        Part::Start => start(rig, plan),
+        Part::Ranges => ranges(rig, plan.rounds),
+        Part::Density => density(rig),
+    });
+    crate::report::publish_lines(parts, &out.join("node.txt"))
 }
 
 fn new_node(rig: &Rig, work: &Path) -> Result<Node> {
@@ -120,7 +115,7 @@ fn start(rig: &Rig, plan: &Plan) -> Result<String> {
 }
 
 /// A registry with `family:N`: the python image, and a layer of each member's own.
-fn family(rig: &Rig, work: &Path, members: usize) -> Result<Registry> {
+pub fn family(rig: &Rig, work: &Path, members: usize, own_bytes: usize) -> Result<Registry> {
     let (registry, layout) =
         (Registry::start(&work.join("registry"))?, Layout::create(work.join("oci")));
     let copy = [
@@ -132,7 +127,7 @@ fn family(rig: &Rig, work: &Path, members: usize) -> Result<Registry> {
     output(Command::new("skopeo").args(copy))?;
     let base = layout.json(&layout.tagged("base").context("the base is missing")?);
     for member in 0..members {
-        let layer = Layer::of([Item::file("own", noise(member as u64, 1 << 20))]);
+        let layer = Layer::of([Item::file("own", noise(member as u64, own_bytes))]);
         let (mut manifest, mut config) = (base.clone(), layout.json(&base["config"]));
         config["rootfs"]["diff_ids"]
             .as_array_mut()
@@ -170,7 +165,7 @@ fn ranges(rig: &Rig, rounds: u32) -> Result<String> {
     // The root of a user namespace must reach it, and a home folder may be closed.
     let work = tempfile::tempdir()?;
     fs::set_permissions(&work, std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
-    let (registry, node) = (family(rig, work.path(), 1)?, new_node(rig, work.path())?);
+    let (registry, node) = (family(rig, work.path(), 1, OWN_BYTES)?, new_node(rig, work.path())?);
     let image = format!("{}/family:0", registry.address());
     node.pull(&image)?;
     let time = |is_mapped: bool| {
@@ -198,7 +193,8 @@ fn ranges(rig: &Rig, rounds: u32) -> Result<String> {
 
 fn density(rig: &Rig) -> Result<String> {
     let work = rig.work_dir()?;
-    let (registry, node) = (family(rig, work.path(), IMAGES)?, new_node(rig, work.path())?);
+    let (registry, node) =
+        (family(rig, work.path(), IMAGES, OWN_BYTES)?, new_node(rig, work.path())?);
     let link = Link::start(registry.address(), Profile::NEAR)?;
     let images =
         Vec::from_iter((0..IMAGES).map(|member| format!("{}/family:{member}", link.address())));

@@ -88,12 +88,21 @@ pub fn lazuli(cache: &Path, arguments: &[&str]) -> Result<Command> {
 }
 
 pub fn daemon_pid(cache: &Path) -> Result<u32> {
-    let status = output(&mut lazuli(cache, &["status", "--json"])?)?;
+    pid_in_status(&mut lazuli(cache, &[])?)
+}
+
+/// Asks the binary that `lazuli` runs for its daemon's pid.
+pub fn pid_in_status(lazuli: &mut Command) -> Result<u32> {
+    let status = output(lazuli.args(["status", "--json"]))?;
     Ok(serde_json::from_value(serde_json::from_slice::<serde_json::Value>(&status)?["pid"].take())?)
 }
 
 /// Returns once the daemon has let go of the folder, and so of /dev/cachefiles.
 pub fn stop_daemon(cache: &Path) -> Result<()> {
-    output(Command::new("sh").args(["-c", &format!("kill {}", daemon_pid(cache)?)]))?;
+    stop(daemon_pid(cache)?, cache)
+}
+
+pub fn stop(daemon: u32, cache: &Path) -> Result<()> {
+    output(Command::new("sh").args(["-c", &format!("kill {daemon}")]))?;
     Ok(std::fs::File::open(cache)?.lock()?)
 }

@@ -160,6 +160,18 @@ pub fn save(out: &Path, stem: &str, files: &[(&str, String)]) -> Result<()> {
     Ok(())
 }
 
+/// Prints each part as soon as it is measured, and writes all of them to `file`.
+pub fn publish_lines(parts: impl Iterator<Item = Result<String>>, file: &Path) -> Result<()> {
+    let mut report = String::new();
+    for lines in parts {
+        let lines = lines?;
+        print!("{lines}");
+        report += &lines;
+    }
+    file.parent().map(fs::create_dir_all).transpose()?;
+    Ok(fs::write(file, report)?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -67,10 +67,10 @@ impl Trial<'_> {
 }
 
 /// A new folder, which is unmounted when dropped.
-struct MountPoint(PathBuf);
+pub struct MountPoint(pub PathBuf);
 
 impl MountPoint {
-    fn new(work: &Path) -> Result<Self> {
+    pub fn new(work: &Path) -> Result<Self> {
         fs::create_dir(work.join("mount"))?;
         Ok(Self(work.join("mount")))
     }
@@ -187,7 +187,7 @@ fn add_sample(subject: &mut Subject, cell: &mut Cell) -> Result<()> {
 }
 
 /// A start that had to read the disk was not hot, and only serves to warm the next.
-fn start_hot(subject: &Subject, command: &[String], work: &Path) -> Result<Sample> {
+pub fn start_hot(subject: &Subject, command: &[String], work: &Path) -> Result<Sample> {
     const ATTEMPTS: usize = 4;
     const STRAY_BYTES: f64 = 256e3;
     let disk_reads = || proc_number("/proc/self/io", "read_bytes:");
