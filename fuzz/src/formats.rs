@@ -1,35 +1,16 @@
 //! The targets that read images.
 
-use std::io::{self, Write};
 use std::num::NonZero;
 use std::sync::LazyLock;
 
-use lazuli_builder::{Builder, Options, Sink, Storage};
+use lazuli_builder::{Builder, Options, Storage};
 use lazuli_rafs::codec::Digester;
 use lazuli_rafs::pack::{FrameRecord, Index, IndexLocation, Run};
 use lazuli_rafs::{Bootstrap, Kind};
+use lazuli_sim::BlobBuffer;
 use lazuli_smoke::layers::{Item, Layer, noise, tar};
-use sha2::{Digest, Sha256};
 
 use crate::patch;
-
-struct Memory<'a>(&'a mut Vec<u8>);
-
-impl Write for Memory<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Sink for Memory<'_> {
-    fn commit(self) -> io::Result<[u8; 32]> {
-        Ok(Sha256::digest(self.0).into())
-    }
-}
 
 /// The bootstrap, and the last layer's blob.
 fn build(
@@ -42,7 +23,7 @@ fn build(
         (Builder::new(&options, Default::default())?, Vec::new(), Vec::new());
     for layer in layers {
         blob.clear();
-        let mut part = builder.part(storage, Memory(&mut blob));
+        let mut part = builder.part(storage, BlobBuffer(&mut blob));
         part.add_tar(&layer[..])?;
         parts.push(part.finish()?);
     }

@@ -5,10 +5,12 @@
 
 mod formats;
 mod open;
+mod predict;
 mod protocols;
 
 pub use self::formats::{blob_metadata, bootstrap, layers, pack};
 pub use self::open::open;
+pub use self::predict::predict;
 pub use self::protocols::{cachefiles, challenges, names, virtio};
 
 /// Takes each three bytes of `input` as a position in `bytes` and its new value. Random bytes would
@@ -38,6 +40,7 @@ mod tests {
                 names,
                 open,
                 pack,
+                predict,
                 virtio,
             ];
             targets.into_iter().for_each(|target| target(&input));
