@@ -22,6 +22,10 @@ const LAZY: [&str; 4] = ["--prefetch", "none", "--deadline", "900"];
 /// The daemon looks for abandoned reads each second.
 const SEVERAL_SCANS: Duration = Duration::from_secs(3);
 
+/// The script reads its own program first, so that only `/data` is missing during the outage.
+const WAIT_AND_READ: &str =
+    "/busybox cat /busybox >/dev/null; echo up; read line; /busybox cat /data";
+
 /// Maps `/data`, says so, waits for a line, and then prints the sum of its bytes.
 const MAPPER: &str = r#"
 #include <fcntl.h>
@@ -67,17 +71,20 @@ impl Setup {
     fn run(&self, image: &str, command: &[&str]) -> Child {
         let mut run = Command::new(BINARY);
         run.args(["run", image]).args(&self.flags).arg("--").args(command);
-        run.env("LAZULI_CACHE", &self.node.cache).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = run.spawn().unwrap();
-        let mut line = String::new();
-        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        assert_eq!(line, "up\n", "{:?}", self.flags);
-        child
+        wait_until_up(run.env("LAZULI_CACHE", &self.node.cache))
     }
 
     fn wait_until_the_daemon_leaves(&self) {
         wait_until("nothing keeps the daemon", || !self.node.has_daemon());
     }
+}
+
+fn wait_until_up(command: &mut Command) -> Child {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "up\n", "{command:?}");
+    child
 }
 
 fn data() -> Vec<u8> {
@@ -153,8 +160,7 @@ fn a_waiting_container_ends(way: &'static str) {
     let image = push(&remote, busybox());
     let setup = Setup::new(way);
     for (name, code) in [("TERM", 143), ("KILL", 137)] {
-        let script = "/busybox cat /busybox >/dev/null; echo up; read line; /busybox cat /data";
-        let mut container = setup.run(&image, &["/busybox", "sh", "-c", script]);
+        let mut container = setup.run(&image, &["/busybox", "sh", "-c", WAIT_AND_READ]);
         during_outage(&remote.link, || go_on(&mut container));
         assert_eq!(end_with(name, &mut container), code, "{way}");
         setup.wait_until_the_daemon_leaves();
@@ -204,6 +210,26 @@ fn kill_those_that_wait(ways: &[&'static str]) {
 #[test]
 fn those_that_wait_can_be_killed() {
     kill_those_that_wait(&["erofs", "loop", "fuse", "record"]);
+}
+
+/// Its EROFS always reads loop devices.
+#[test]
+fn killing_with_debians_kernel() {
+    if !is_done_in(|| Guest::new(Kernel::Stock).unwrap(), "killing_with_debians_kernel") {
+        kill_those_that_wait(&["erofs"]);
+    }
+}
+
+#[test]
+fn a_microvm_that_waits_ends_on_a_signal() {
+    let remote = Remote::new(Profile::UNLIMITED);
+    let image = push(&remote, busybox());
+    let node = Node::new();
+    let mut run = node.vm(&image, &LAZY, WAIT_AND_READ);
+    let mut guest = wait_until_up(&mut run);
+    during_outage(&remote.link, || go_on(&mut guest));
+    assert_eq!(end_with("TERM", &mut guest), 143);
+    wait_until("nothing keeps the daemon", || !node.has_daemon());
 }
 
 #[test]
