@@ -67,7 +67,7 @@ fn a_patch_mounts_as_it_was() {
 
     // The mount ends with the thread's namespace.
     let mounted = move || {
-        lazuli_daemon::container::isolate().unwrap();
+        lazuli_runner::isolate().unwrap();
         stdout(Command::new("mount").args(["-o", "loop,ro", text(&disk), text(&mount)]));
         Snapshot::of(mount.join("upper"))
     };

@@ -5,12 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use lazuli_engine::cache::Limit;
 use lazuli_registry::{CredentialProviders, Options};
 use serde::{Deserialize, Serialize};
-
-use crate::mount::Transport;
-use lazuli_engine::Prefetch;
-use lazuli_engine::cache::Limit;
 
 pub const DEFAULT_PATH: &str = "/etc/lazuli/config.toml";
 const MAX_SIZE: u64 = 1 << 20;
@@ -32,7 +29,7 @@ pub struct Config {
     pub log: Log,
     pub metrics: Metrics,
     pub registry: Registry,
-    pub snapshotter: Snapshotter,
+    pub snapshotter: lazuli_snapshotter::Settings,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -83,19 +80,6 @@ pub struct Registry {
     pub deadline_seconds: Option<std::num::NonZeroU16>,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Snapshotter {
-    pub socket: Option<PathBuf>,
-    pub root: Option<PathBuf>,
-    pub transport: Transport,
-    pub prefetch: Prefetch,
-    /// The names in containerd's `proxy_plugins` under which images are served as disks.
-    pub kata_plugins: Vec<String>,
-    pub image_service: Option<PathBuf>,
-    pub containerd: Option<PathBuf>,
-}
-
 impl Config {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let read = || {
@@ -112,7 +96,8 @@ impl Config {
 
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         let Self { cache, registry, snapshotter, .. } = self;
-        let Snapshotter { socket, root, image_service, containerd, .. } = snapshotter;
+        let lazuli_snapshotter::Settings { socket, root, image_service, containerd, .. } =
+            snapshotter;
         let providers = registry.credential_providers.iter().flat_map(|p| [&p.config, &p.bin_dir]);
         let others = [&cache.folder, &registry.hosts_dir, &registry.docker_config];
         [socket, root, image_service, containerd]

@@ -1,21 +1,22 @@
-//! The daemon, and the transports through which it serves the engine's images.
+//! The daemon, which owns a cache folder and serves the engine's images to the kernel.
 //!
-//! Two processes take part in a mount. The daemon ([`service::serve`]) owns the cache and answers the
-//! kernel. Its client ([`service::Client`], [`mount`]) makes and touches the mounts, which the daemon
-//! must never do: a thread that waits on its own FUSE file cannot be killed.
+//! | Module | Its job |
+//! |---|---|
+//! | `service` | The process's life, and its clients' requests |
+//! | [`transport`] | The kernel's requests, over FUSE and fscache |
+//! | `keeper` | What outlives the process, so that a restart loses no mount |
+//! | `quarantine` | Setting aside an image that brings the daemon down |
+//! | [`config`] | The configuration file |
+//!
+//! The daemon must never touch a mount that it serves, because a thread that waits on its own FUSE
+//! file cannot be killed. So clients make the mounts, and this crate does not depend on
+//! `lazuli-client`. It trusts its clients, which are of its own user, and no image.
 
 pub mod config;
-pub mod container;
-pub mod doctor;
-pub mod idmap;
 mod keeper;
-pub mod listener;
-pub mod mount;
-mod program;
 mod quarantine;
-pub mod service;
-pub mod snapshotter;
+mod service;
 mod sys;
 pub mod transport;
 
-pub use self::program::own_command;
+pub use self::service::{Error, Result, Role, serve};

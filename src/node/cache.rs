@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
 use indicatif::DecimalBytes;
-use lazuli_daemon::service::Client;
-use lazuli_daemon::service::protocol::{Listing, Status};
+use lazuli_client::Client;
 use lazuli_engine::cache::{Backing, Damage};
+use lazuli_protocol::{Listing, Status};
 use lazuli_registry::Reference;
 
 use crate::args::{CacheArgs, ReportArgs};
@@ -113,8 +113,10 @@ pub fn print_images(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         writeln!(out, "\n    CACHED     FETCHED     WAITED  MOUNTS  IMAGE")?;
     }
     for image in &status.images {
-        let (cached, fetched) = (size(image.cached_bytes), size(image.fetched_bytes));
-        let (waited, mounts, name) = (image.waited_ms, image.mounts, printable(&image.image));
+        let (cached, fetched) =
+            (size(image.counters.cached_bytes), size(image.counters.fetched_bytes));
+        let (waited, mounts, name) =
+            (image.counters.waited_ms, image.mounts, printable(&image.image));
         let note = match (image.needs_pull, image.pulled) {
             (true, _) => "  (its pull secret is gone; pull it again)",
             (_, true) => "  (pulled)",

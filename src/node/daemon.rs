@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lazuli_client::Client;
+use lazuli_daemon::Role;
 use lazuli_daemon::config::{Config, DEFAULT_PATH, Format, Level, Log};
-use lazuli_daemon::service::{self, Client, Role};
 use lazuli_engine::cache::{Limit, default_folder};
 
 #[derive(clap::Args)]
@@ -71,7 +72,7 @@ impl Daemon {
         if self.check {
             return crate::args::ReportArgs { json: true }.print(&config, |_| Ok(()));
         }
-        Ok(service::serve(&folder, role, config, start_logging)?)
+        Ok(lazuli_daemon::serve(&folder, role, config, start_logging)?)
     }
 }
 

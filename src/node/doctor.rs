@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use lazuli_daemon::doctor::{self, Finding};
 use lazuli_registry::{Client, Reference};
+use lazuli_runner::doctor::{self, Finding};
 
 use crate::args::{CacheArgs, ReportArgs};
 use crate::progress::printable;

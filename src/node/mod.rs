@@ -10,10 +10,11 @@ mod vm;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use lazuli_daemon::mount::{Transport, jobs};
-use lazuli_daemon::service::{Client, OpenImage};
+use lazuli_client::mount::jobs;
+use lazuli_client::{Client, OpenImage};
 use lazuli_engine::Prefetch;
 use lazuli_microvm::{blk, run};
+use lazuli_protocol::{Transport, job};
 
 use crate::args::ImageArgs;
 use crate::progress::show_notices;
@@ -45,7 +46,7 @@ pub enum Command {
     Upgrade(daemon::Upgrade),
     /// Say which transports work here, and what to change
     Doctor(doctor::Doctor),
-    #[command(name = jobs::COMMAND, hide = true)]
+    #[command(name = job::COMMAND, hide = true)]
     MountJob,
     #[command(name = blk::WORKER, hide = true)]
     Worker,

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::DecimalBytes;
+use lazuli_client::OpenImage;
+use lazuli_client::mount;
 use lazuli_converter::Frames;
-use lazuli_daemon::container::{Outcome, Settings, Until};
-use lazuli_daemon::mount;
-use lazuli_daemon::service::OpenImage;
 use lazuli_engine::Prefetch;
 use lazuli_rafs::Trace;
 use lazuli_rafs::layout::BLOCK_SIZE;
 use lazuli_registry::{Client, Reference};
+use lazuli_runner::{Outcome, Settings, Until};
 
 use crate::args::{ImageArgs, ReportArgs};
 use crate::progress::Progress;
@@ -90,8 +90,13 @@ impl Optimize {
         let stdout = std::io::stdout().as_fd().try_clone_to_owned()?;
         rustix::stdio::dup2_stdout(std::io::stderr())?;
         let options = mount::Options { record: true, ..mount::Options::default() };
-        let outcome =
-            mount::run(image, &self.image.cache.folder, options, &self.settings, &self.until);
+        let outcome = lazuli_runner::run_image(
+            image,
+            &self.image.cache.folder,
+            options,
+            &self.settings,
+            &self.until,
+        );
         rustix::stdio::dup2_stdout(stdout)?;
         match outcome? {
             Outcome::Exited(code @ 1..) => {

@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use lazuli_daemon::container::{Outcome, Settings, Until};
-use lazuli_daemon::service::{Client, OpenImage};
-use lazuli_daemon::{idmap, mount};
+use lazuli_client::idmap::Namespace;
+use lazuli_client::mount;
+use lazuli_client::{Client, OpenImage};
 use lazuli_engine::Prefetch;
+use lazuli_protocol::{Transport, idmap};
+use lazuli_runner::{Outcome, Settings, Until};
 
 use crate::args::{CacheArgs, ImageArgs, ReportArgs};
 use crate::progress::Progress;
@@ -47,7 +49,7 @@ pub struct Mount {
 
 impl Mount {
     pub fn run(self) -> Result<()> {
-        let namespace = self.ids.idmap().map(|idmap| idmap.namespace()).transpose()?;
+        let namespace = self.ids.idmap().map(|idmap| Namespace::new(&idmap)).transpose()?;
         let setuid = if self.suid { mount::Setuid::Honoured } else { mount::Setuid::Ignored };
         let options = mount::Options { setuid, ..self.serving.options };
         let mount = mount::mount(&mut self.serving.open(&self.image)?, &self.dir, options)?;
@@ -88,7 +90,7 @@ impl Run {
         }
         let mut image = self.serving.open(&self.image)?;
         Ok(
-            match mount::run(
+            match lazuli_runner::run_image(
                 &mut image,
                 &self.image.cache.folder,
                 self.serving.options,
@@ -106,7 +108,7 @@ impl Run {
 pub struct Pull {
     /// The transport that will serve the image; fscache has a store of its own
     #[arg(long, value_enum, default_value_t)]
-    transport: mount::Transport,
+    transport: Transport,
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
@@ -172,19 +174,19 @@ impl Status {
                 writeln!(
                     out,
                     "  cached     {} of {}",
-                    DecimalBytes(traffic.cached_bytes),
+                    DecimalBytes(traffic.counters.cached_bytes),
                     DecimalBytes(traffic.bytes)
                 )?;
                 writeln!(
                     out,
                     "  fetched    {} in {} requests",
-                    DecimalBytes(traffic.fetched_bytes),
-                    traffic.requests
+                    DecimalBytes(traffic.counters.fetched_bytes),
+                    traffic.counters.requests
                 )?;
                 writeln!(
                     out,
                     "  reads      {}, of which {} waited {} ms in all",
-                    traffic.reads, traffic.misses, traffic.waited_ms
+                    traffic.counters.reads, traffic.counters.misses, traffic.counters.waited_ms
                 )?;
             }
             Ok(())

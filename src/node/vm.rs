@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use lazuli_daemon::container::Settings;
 use lazuli_engine::Prefetch;
 use lazuli_microvm::blk;
 use lazuli_microvm::run::{self, Machine};
+use lazuli_runner::Settings;
 
 use crate::args::ImageArgs;
 use crate::progress::printable;

@@ -158,7 +158,7 @@ impl Node {
             command.arg("daemon").args(flags).env("LAZULI_CACHE", &self.cache).spawn().unwrap();
         wait_until("it serves", || {
             assert_eq!(daemon.try_wait().unwrap(), None);
-            let client = lazuli_daemon::service::Client::connect_if_running(&self.cache);
+            let client = lazuli_client::Client::connect_if_running(&self.cache);
             client.is_some_and(|mut client| client.status().unwrap().pid == daemon.id())
         });
         daemon

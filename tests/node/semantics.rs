@@ -1,10 +1,10 @@
 //! What containerd's snapshot test suite asks of a snapshotter, over gRPC.
 
-use lazuli_daemon::snapshotter::api::{FieldMask, Info, Infos, Kind, Labels, UpdateRequest};
 use lazuli_node::rpc::{Result, labels, shell_in};
 use lazuli_node::{Snapshots, busybox};
 use lazuli_smoke::layers::{Item, Layer};
 use lazuli_smoke::link::Profile;
+use lazuli_snapshotter::api::{FieldMask, Info, Infos, Kind, Labels, UpdateRequest};
 use rustix::process::Signal;
 use tonic::Code;
 

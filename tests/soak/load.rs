@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use lazuli_daemon::service::Client;
+use lazuli_client::Client;
 use lazuli_smoke::layers::{Item, Layer, noise, read_mapped, tar};
 use lazuli_smoke::link::Profile;
 use lazuli_smoke::vhost::Driver;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use lazuli_daemon::service::Client;
+use lazuli_client::Client;
 use lazuli_smoke::guest::{Guest, Kernel, UNITS};
 use lazuli_smoke::layers::{Item, Layer, noise, tar};
 

@@ -22,7 +22,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 
 pub use self::table::{Kept, take_standard_input};
 use self::table::{Message, Table};
-use crate::program::{OWN, is_same_file};
+use lazuli_protocol::program::{OWN, is_same_file};
 
 /// How long the daemon waits for its keeper.
 const PATIENCE: Duration = Duration::from_secs(2);

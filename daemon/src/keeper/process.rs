@@ -12,7 +12,7 @@ use lazuli_engine::socket;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::table::{self, Message};
-use crate::program::{OWN, daemon_command};
+use lazuli_protocol::program::{OWN, daemon_command};
 
 /// After this many daemons in a row that fail at once, readers get errors rather than wait.
 const MAX_QUICK_FAILURES: usize = 10;

@@ -22,6 +22,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
+use lazuli_protocol::SetAside;
 use lazuli_registry::Reference;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -33,17 +34,6 @@ const FILE_NAME: &str = "quarantine";
 /// After this long an image gets another chance, as the daemon or its limits may have changed.
 const SET_ASIDE_TIME: Duration = Duration::from_secs(600);
 const MAX_POSTPONEMENTS: usize = 3;
-
-/// An image that the daemon refuses to open.
-#[derive(Debug, Clone, Serialize, Deserialize, thiserror::Error)]
-#[error(
-    "{image} is set aside for another {seconds_left} s, because the daemon crashed or ran out of \
-     memory each time that it served this image"
-)]
-pub struct SetAside {
-    pub image: String,
-    pub seconds_left: u64,
-}
 
 /// Times count from the Unix epoch.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Becoming the one daemon of a cache folder: by its lock, or from whoever holds that.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 
 use lazuli_engine::cache::open_own_folder;
 use lazuli_engine::sys::path_of;
+use lazuli_protocol::{Connection, Request, socket_in};
 
 use super::launch::Launch;
-use super::{Client, Error, Result, socket_in};
+use super::{Error, Result};
 use crate::keeper::{Keeper, Kept};
-use crate::program::is_same_file;
+use lazuli_protocol::program::is_same_file;
 
 /// How long a daemon that is leaving may take to let go of the folder.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
@@ -51,7 +52,7 @@ pub fn in_foreground(path: &Path, uses_systemd: bool) -> Result<Arc<Keeper>> {
     keeper.catch_up();
 
     let take_over = || {
-        let Some(socket) = Client::ask_to_hand_over(path)? else { return Ok(false) };
+        let Some(socket) = ask_to_hand_over(path, &folder)? else { return Ok(false) };
         let has_table = keeper.inherit(socket).is_ok();
         if has_table && uses_systemd {
             keeper.use_systemd(false);
@@ -61,6 +62,18 @@ pub fn in_foreground(path: &Path, uses_systemd: bool) -> Result<Arc<Keeper>> {
     lock(path, &folder, &keeper, take_over)?;
     Launch::kept_by(&keeper).transpose().map_err(unusable)?;
     Ok(keeper)
+}
+
+/// Returns a socket to the keeper of the daemon that runs, if one does and it gives way.
+fn ask_to_hand_over(path: &Path, folder: &File) -> Result<Option<UnixStream>> {
+    let old = Connection::open(folder).map_err(|error| Error::Start(path.into(), error))?;
+    let Some(old) = old else { return Ok(None) };
+    let (ours, theirs) = UnixStream::pair()?;
+    // A daemon that gives way exits without an answer.
+    match old.ask_with(&Request::HandOver(std::process::id()), theirs) {
+        Ok(Err(refusal)) => Err(Error::Refused(refusal)),
+        Ok(Ok(())) | Err(_) => Ok(Some(ours)),
+    }
 }
 
 /// Locks the folder and binds its socket, unless `instead` succeeds while another process has the lock.
@@ -90,4 +103,16 @@ fn lock(
     };
     keeper.keep(NAME, Kept::new(bind().map_err(|error| Error::Start(path.into(), error))?, ()));
     Ok(true)
+}
+
+/// Tells the command that started this daemon what went wrong, if anything, and lets it go on.
+pub(super) fn answer_starter(complaint: Option<&Error>) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    // The caller may be gone.
+    _ = stdout
+        .write_all(
+            complaint.map(|error| lazuli_engine::describe(error)).unwrap_or_default().as_bytes(),
+        )
+        .and_then(|()| stdout.flush());
+    Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }

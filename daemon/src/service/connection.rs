@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use lazuli_engine::cache::{Backing, Entry};
 use lazuli_engine::{OpenRequest, Prefetch, Session, disk, socket};
+use lazuli_protocol::{Hello, Listing, Opened, Request, Status, Transport, VERSION};
 use lazuli_rafs::Trace;
 use serde::Serialize;
 use tokio::runtime::Handle;
 
-use super::protocol::{self, Hello, Listing, Opened, Request, Status};
 use super::server::Daemon;
 use super::{Error, Result, descriptors};
-use crate::mount::Transport;
 use crate::transport::fscache::Served;
 
 struct Connection<'a> {
@@ -26,8 +25,7 @@ struct Connection<'a> {
 /// Returns when the client hangs up. Needs a runtime's context.
 pub fn converse(daemon: &Daemon, socket: &UnixStream) {
     let mut connection = Connection { daemon, socket, session: None, _served: None };
-    let mut said =
-        socket::send(socket, &Hello { version: protocol::VERSION, pid: std::process::id() });
+    let mut said = socket::send(socket, &Hello { version: VERSION, pid: std::process::id() });
     while let Ok(request) = said.and_then(|()| socket::receive(socket)) {
         said = connection
             .handle(request)

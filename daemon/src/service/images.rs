@@ -3,36 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use lazuli_engine::cache::{Entry, disk_usage};
+use lazuli_protocol::{Counters, ImageStatus, MountStatus};
 
-use super::protocol::{Entry, MountStatus};
 use super::server::Daemon;
-use lazuli_engine::cache::disk_usage;
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct ImageStatus {
-    pub image: String,
-    pub digest: String,
-    pub mounts: u64,
-    /// Whether `lazuli pull` keeps it in the cache.
-    pub pulled: bool,
-    pub cached_bytes: u64,
-    /// These count from the first of the present mounts.
-    pub fetched_bytes: u64,
-    pub requests: u64,
-    pub reads: u64,
-    pub misses: u64,
-    pub waited_ms: u64,
-    /// The pull secret that came with it was lost in a reboot.
-    pub needs_pull: bool,
-}
 
 impl Daemon {
     pub(super) fn images(&self, mounts: &[MountStatus]) -> Vec<ImageStatus> {
         let mut images = BTreeMap::new();
         for pulled in self.snapshotter.get().iter().flat_map(|snapshotter| snapshotter.images()) {
+            let cached_bytes = pulled.files.iter().map(|file| disk_usage(file)).sum();
             let status = ImageStatus {
-                cached_bytes: pulled.files.iter().map(|file| disk_usage(file)).sum(),
+                counters: Counters { cached_bytes, ..Counters::default() },
                 needs_pull: self.snapshotter.get().is_some_and(|owner| owner.lacks_secret(&pulled)),
                 digest: pulled.reference.digest().map(ToString::to_string).unwrap_or_default(),
                 image: pulled.name,
@@ -42,10 +24,11 @@ impl Daemon {
         }
         for pulled in self.engine.cache.pulled_images() {
             let digest = pulled.digest.to_string();
+            let cached_bytes = self.engine.cache.cached_bytes_of(&pulled);
             let status = ImageStatus {
                 image: pulled.name.to_string(),
                 digest: digest.clone(),
-                cached_bytes: self.engine.cache.cached_bytes_of(&pulled),
+                counters: Counters { cached_bytes, ..Counters::default() },
                 pulled: true,
                 ..ImageStatus::default()
             };
@@ -58,13 +41,9 @@ impl Daemon {
             let new = ImageStatus { image, digest: digest.clone(), ..ImageStatus::default() };
             let status = images.entry(digest).or_insert(new);
             status.mounts += 1;
-            let Some(traffic) = traffic else { continue };
-            status.cached_bytes = traffic.cached_bytes;
-            status.fetched_bytes = status.fetched_bytes.max(traffic.fetched_bytes);
-            status.requests = status.requests.max(traffic.requests);
-            status.reads += traffic.reads;
-            status.misses += traffic.misses;
-            status.waited_ms += traffic.waited_ms;
+            if let Some(traffic) = traffic {
+                status.counters.add_mount(&traffic.counters);
+            }
         }
         let mut images = Vec::from_iter(images.into_values());
         images.sort_by(|a, b| a.image.cmp(&b.image));

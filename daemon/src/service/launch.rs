@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::keeper::{Keeper, Kept};
-use crate::snapshotter;
 
 /// Its name with the keeper.
 const NAME: &str = "launch";
@@ -27,7 +26,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn on_demand(config: Config) -> Self {
-        let (format, snapshots_format) = (FORMAT, snapshotter::FORMAT);
+        let (format, snapshots_format) = (FORMAT, lazuli_snapshotter::FORMAT);
         Self {
             format,
             snapshots_format,
@@ -56,7 +55,7 @@ impl Launch {
     /// Refuses the state of a version that this one cannot continue from.
     pub fn check(self) -> io::Result<Self> {
         match (self.format, self.snapshots_format) {
-            (FORMAT, snapshotter::FORMAT) => Ok(self),
+            (FORMAT, lazuli_snapshotter::FORMAT) => Ok(self),
             _ => Err(io::Error::other("the running daemon's state has a newer format")),
         }
     }

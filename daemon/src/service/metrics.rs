@@ -9,9 +9,9 @@ use http::{Request, Response, StatusCode, header};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use lazuli_protocol::ImageStatus;
 use tokio::net::TcpListener;
 
-use super::protocol::ImageStatus;
 use super::server::Daemon;
 
 /// A name, its help and its value. Names that end in `_total` are counters.
@@ -20,12 +20,16 @@ type OfImage = fn(&ImageStatus) -> f64;
 
 const OF_IMAGES: [Metric<OfImage>; 8] = [
     ("mounts", "Mounts of the image", |image| image.mounts as f64),
-    ("cached_bytes", "Bytes of the image in the cache", |image| image.cached_bytes as f64),
-    ("fetched_bytes_total", "Bytes received from the registry", |image| image.fetched_bytes as f64),
-    ("requests_total", "Range requests sent", |image| image.requests as f64),
-    ("reads_total", "Reads that reached the daemon", |image| image.reads as f64),
-    ("misses_total", "Reads that waited for the registry", |image| image.misses as f64),
-    ("wait_seconds_total", "Time that readers waited", |image| image.waited_ms as f64 / 1e3),
+    ("cached_bytes", "Bytes of the image in the cache", |image| image.counters.cached_bytes as f64),
+    ("fetched_bytes_total", "Bytes received from the registry", |image| {
+        image.counters.fetched_bytes as f64
+    }),
+    ("requests_total", "Range requests sent", |image| image.counters.requests as f64),
+    ("reads_total", "Reads that reached the daemon", |image| image.counters.reads as f64),
+    ("misses_total", "Reads that waited for the registry", |image| image.counters.misses as f64),
+    ("wait_seconds_total", "Time that readers waited", |image| {
+        image.counters.waited_ms as f64 / 1e3
+    }),
     ("needs_pull", "1 if the image's pull secret is lost", |image| {
         u8::from(image.needs_pull).into()
     }),

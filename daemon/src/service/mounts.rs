@@ -8,10 +8,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Mount, MountStatus, Traffic};
-use crate::mount::table;
 use lazuli_engine::Session;
 use lazuli_engine::cache::{Cache, Pin, Shelf};
+use lazuli_protocol::mount_table;
+use lazuli_protocol::{Counters, Mount, MountStatus, Traffic};
 
 pub struct Mounts {
     cache: Arc<Cache>,
@@ -109,7 +109,7 @@ impl Mounts {
 
     /// The session of an unmounted image lingers for a moment, and must not be listed meanwhile.
     pub fn remove(&self, path: &Path) {
-        let table = table::read().unwrap_or_default();
+        let table = mount_table::read().unwrap_or_default();
         self.retain(|mount, _| mount.path != path || table.iter().any(|entry| entry.is(mount)));
     }
 
@@ -127,7 +127,7 @@ impl Mounts {
     }
 
     pub fn forget_gone(&self) {
-        let table = table::read().unwrap_or_default();
+        let table = mount_table::read().unwrap_or_default();
         self.retain(|mount, is_served| is_served || table.iter().any(|entry| entry.is(mount)));
     }
 
@@ -144,13 +144,13 @@ impl Mounts {
 
 fn traffic(session: &Session) -> Traffic {
     let ((cached_bytes, bytes), source) = (session.image.cached_bytes(), &session.image.source);
-    Traffic {
-        bytes,
+    let counters = Counters {
         cached_bytes,
         fetched_bytes: source.bytes.load(Relaxed),
         requests: source.requests.load(Relaxed),
         reads: session.reads.load(Relaxed),
         misses: session.misses.load(Relaxed),
         waited_ms: session.waited_micros.load(Relaxed) / 1000,
-    }
+    };
+    Traffic { bytes, counters }
 }

@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Daemon;
 use crate::transport::KeptConnection;
-use crate::transport::fscache::KeptMount;
+use crate::transport::fscache::{KeptMount, MountsLost};
 
 /// Opening an image takes descriptors and memory that serving it does not, so few open at once.
 const PARALLEL_OPENS: usize = 8;
@@ -74,7 +74,11 @@ impl Daemon {
     /// Begins to reopen all that the keeper holds. Needs a runtime's context.
     pub(super) fn reopen_mounts(self: &Arc<Self>) -> io::Result<Reopening> {
         let of_fuse = self.fuse.kept()?.into_iter().map(Inherited::Fuse);
-        let of_fscache = self.fscache.resume()?.into_iter().map(Inherited::Fscache);
+        let of_fscache = self.fscache.resume()?.unwrap_or_else(|MountsLost| {
+            self.distrust_snapshotters_mounts();
+            Vec::new()
+        });
+        let of_fscache = of_fscache.into_iter().map(Inherited::Fscache);
         let inherited = Vec::from_iter(of_fuse.chain(of_fscache));
         self.mounts.load(&inherited.iter().map(|mount| mount.ticket().id).collect());
 
@@ -131,6 +135,6 @@ impl Daemon {
             Inherited::Fuse(connection) => self.fuse.close(connection),
             Inherited::Fscache(mount) => mount.give_up(),
         }
-        crate::snapshotter::forget_mounts(self);
+        self.distrust_snapshotters_mounts();
     }
 }

@@ -8,19 +8,19 @@ use std::time::Duration;
 
 use lazuli_engine::cache::Cache;
 use lazuli_engine::{Engine, Runtimes, describe};
+use lazuli_protocol::socket_in;
+use lazuli_snapshotter::Snapshotter;
 use rustix::process::{Resource, Rlimit};
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::client::answer_starter;
 use super::launch::Launch;
 use super::mounts::Mounts;
-use super::{Error, Result, claim, connection, metrics, socket_in, succession};
+use super::{Error, Result, claim, connection, metrics, succession};
 use crate::config::{Config, Log};
 use crate::keeper::{self, Keeper};
 use crate::quarantine::Quarantine;
-use crate::snapshotter::{self, Snapshotter};
 use crate::transport::{self, Fuse, fscache::Fscache};
 
 /// Long enough for the next command of a script to find the daemon and its connections.
@@ -80,7 +80,7 @@ pub fn serve(path: &Path, role: Role, config: Config, start_logging: fn(Log)) ->
         Role::OnDemand => {
             let claimed = claim::on_demand(path);
             _ = rustix::process::setsid();
-            answer_starter(claimed.as_ref().err())?;
+            claim::answer_starter(claimed.as_ref().err())?;
             let Ok(Some(keeper)) = claimed else { return Ok(()) };
             (keeper, Launch::on_demand(config))
         }
@@ -156,7 +156,8 @@ impl Daemon {
             // Running containers matter more, and there is no earlier daemon to go back to.
             Err(error) if transport::has_mounts(&daemon.keeper) && !may_give_up => {
                 tracing::error!("serving only the mounts: {}", describe(&error));
-                snapshotter::close_sockets(&daemon.keeper);
+                // So containerd gets an error, and does not wait for the snapshotter.
+                daemon.close_sockets_but(&[]);
             }
             other => other?,
         }
@@ -164,7 +165,7 @@ impl Daemon {
         // Only now, since the snapshotter pins its bootstraps.
         daemon.engine.cache.set_limit(daemon.launch.config.cache.limit);
         let evicting = daemon.clone();
-        std::thread::Builder::new().name("evictor".into()).spawn(move || evicting.evict())?;
+        std::thread::Builder::new().name("evictor".into()).spawn(move || evicting.run_evictor())?;
 
         daemon.launch.entrust(&daemon.keeper);
         daemon.keeper.confirm()?;
@@ -180,12 +181,10 @@ impl Daemon {
         if let Some(address) = config.metrics.listen {
             metrics::serve(self.clone(), address).await?;
         }
-        let started = snapshotter::start(self, config).map_err(io::Error::other)?;
-        started.into_iter().for_each(|started| _ = self.snapshotter.set(started));
-        Ok(())
+        self.start_snapshotter().map_err(io::Error::other)
     }
 
-    fn evict(&self) {
+    fn run_evictor(&self) {
         let cache = &self.engine.cache;
         while cache.budget.wait() {
             self.mounts.forget_gone();
@@ -219,7 +218,7 @@ impl Daemon {
             };
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
-                () = unused, if !self.launch.stays => return Ok(false),
+                () = unused, if !self.launch.stays && self.snapshotter.get().is_none() => return Ok(false),
                 _ = terminate.recv() => return Ok(true),
                 _ = interrupt.recv() => return Ok(true),
             };

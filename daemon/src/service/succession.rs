@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use super::launch::Launch;
 use super::{Daemon, Error};
 use crate::keeper::Keeper;
-use crate::program::daemon_command;
+use lazuli_protocol::program::daemon_command;
 
 /// What a binary prints that could take over.
 const CONSENT: &str = "lazuli can take over\n";

@@ -6,19 +6,11 @@ use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{Attr, FsOptions, ROOT_ID, stat64};
 use fuse_backend_rs::api::filesystem::{Context, FileSystem};
-use serde::{Deserialize, Serialize};
+use lazuli_protocol::Access;
 
 use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, Served};
 use lazuli_engine::disk::Layout;
 use lazuli_engine::{Read, Session};
-
-/// Who may read the file.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Access {
-    pub uid: u32,
-    pub gid: u32,
-    pub mode: u32,
-}
 
 #[derive(Clone)]
 pub struct DiskFile {

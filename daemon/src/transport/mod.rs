@@ -14,12 +14,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use lazuli_engine::{FailureLog, Keep, Session, Ticket};
-use serde::{Deserialize, Serialize};
+use lazuli_protocol::View;
 
 use self::abandoned::AbandonedReads;
 use self::blob_files::BlobFiles;
 use self::channel::Connection;
-pub use self::disk_file::Access;
 use self::disk_file::DiskFile;
 use self::journal::Journal;
 use self::tree::Tree;
@@ -28,17 +27,6 @@ use crate::service::Mounts;
 
 /// The keeper holds each connection's device and journal under a name with this prefix.
 const CONNECTIONS: &str = "fuse/";
-
-/// What a FUSE connection shows.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum View {
-    /// One file for each uncompressed blob, named by its index, for the kernel's EROFS to read.
-    BlobFiles,
-    /// The image's tree.
-    Tree,
-    /// The flat disk, as the root.
-    Disk(Access),
-}
 
 /// Serves the daemon's FUSE connections.
 pub(crate) struct Fuse {

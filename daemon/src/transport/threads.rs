@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use lazuli_engine::cache::children;
 
-use crate::mount::table;
+use lazuli_protocol::mount_table;
 
 /// `PF_EXITING` of linux/sched.h.
 const EXITING: u64 = 4;
@@ -93,7 +93,7 @@ fn mounted_devices() -> HashSet<String> {
         // A thread's table shows only what lies beneath its root.
         let view = (namespace, fs::read_link(folder.join("root")).ok());
         if !namespaces.contains(&view)
-            && let Ok(mounts) = table::of_thread(&folder)
+            && let Ok(mounts) = mount_table::of_thread(&folder)
         {
             devices.extend(mounts.into_iter().map(|mount| mount.device));
             namespaces.insert(view);

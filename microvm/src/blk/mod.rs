@@ -22,14 +22,14 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use lazuli_daemon::container::{Caught, ENDING};
-use lazuli_daemon::listener::bind;
-use lazuli_daemon::mount::Transport;
-use lazuli_daemon::own_command;
-use lazuli_daemon::service::protocol::Mount;
-use lazuli_daemon::service::{self, OpenImage};
+use lazuli_client::OpenImage;
 use lazuli_engine::disk::link::Purpose;
 use lazuli_engine::socket;
+use lazuli_protocol::Mount;
+use lazuli_protocol::Transport;
+use lazuli_protocol::listener::bind;
+use lazuli_protocol::program::own_command;
+use lazuli_runner::{Caught, ENDING};
 use parking_lot::Mutex;
 
 /// The hidden subcommand that runs [`worker::work`].
@@ -45,7 +45,7 @@ pub enum Error {
     #[error("the process that serves the disk ended with {0}: {1}")]
     Worker(ExitStatus, String),
     #[error(transparent)]
-    Service(#[from] service::Error),
+    Service(#[from] lazuli_client::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -71,7 +71,7 @@ impl Server {
         Ok(server.link().map(|_| server)?)
     }
 
-    fn link(&self) -> service::Result<UnixStream> {
+    fn link(&self) -> lazuli_client::Result<UnixStream> {
         self.image.lock().persist(|image| {
             let link = image.new_link(Purpose::Disk)?;
             image.mounted(self.listing.clone()).map(|()| link)

@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use lazuli_daemon::container::{Caught, ENDING, Settings};
-use lazuli_daemon::service::{self, OpenImage};
+use lazuli_client::OpenImage;
+use lazuli_runner::{Caught, ENDING, Settings};
 
 use self::port::{Job, Kind, Port};
 pub use self::qemu::Machine;
@@ -41,7 +41,7 @@ pub enum Error {
     #[error(transparent)]
     Blk(#[from] blk::Error),
     #[error(transparent)]
-    Service(#[from] service::Error),
+    Service(#[from] lazuli_client::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
-use lazuli_daemon::container::Settings;
-use lazuli_daemon::service::OpenImage;
+use lazuli_client::OpenImage;
 use lazuli_engine::Holder;
 use lazuli_rafs::Trace;
+use lazuli_runner::Settings;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use zerocopy::TryFromBytes;

@@ -20,7 +20,7 @@ pub struct Rig {
 impl Rig {
     /// Also moves this process into a mount namespace of its own, so that no mount survives it.
     pub fn new(lazuli: Option<PathBuf>) -> Result<Self> {
-        lazuli_daemon::container::isolate()?;
+        lazuli_runner::isolate()?;
         let (lab, program) = (lazuli_smoke::lab::dir()?, std::env::current_exe()?);
         let work = lab.join("work");
         fs::create_dir_all(&work)?;

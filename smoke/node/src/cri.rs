@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Result, ensure};
-use lazuli_daemon::snapshotter::api::{Auth, ImageSpec, PullRequest};
+use lazuli_snapshotter::api::{Auth, ImageSpec, PullRequest};
 use prost::Message;
 
 use crate::{Node, rpc, wait_until};

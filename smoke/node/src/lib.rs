@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use lazuli_daemon::service::Client;
-use lazuli_daemon::service::protocol::Status;
+use lazuli_client::Client;
+use lazuli_protocol::Status;
 use lazuli_smoke::layers::{Item, Layer, Layout, tar};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, Signal, kill_process};

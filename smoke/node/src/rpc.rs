@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use lazuli_daemon::snapshotter::api::{
+use lazuli_snapshotter::api::{
     self, CommitRequest, Info, Infos, KeyRequest, Labels, Mount, Mounts,
 };
-use lazuli_daemon::snapshotter::grpc;
+use lazuli_snapshotter::grpc;
 use prost::Message;
 use tonic::Status;
 use tonic_prost::ProstCodec;

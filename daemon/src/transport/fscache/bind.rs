@@ -10,8 +10,8 @@ use lazuli_engine::cache::{self, at};
 use lazuli_engine::sys::path_of;
 use lazuli_rafs::layout::BLOCK_SIZE;
 use rustix::fs::FsWord;
-
-use crate::mount::supports_fscache;
+use rustix::io::Errno;
+use rustix::mount::{FsOpenFlags, fsconfig_set_string, fsopen};
 
 const PATH: &str = "/dev/cachefiles";
 /// The kernel would take some others too, but on one that calls a hole data, readers get zeros.
@@ -35,6 +35,14 @@ pub enum Unusable {
     Io(#[from] io::Error),
     #[error(transparent)]
     Cache(#[from] cache::Error),
+}
+
+/// Whether this kernel's EROFS can read through fscache, with shared domains. It mounts nothing.
+fn supports_fscache() -> bool {
+    let Ok(context) = fsopen("erofs", FsOpenFlags::FSOPEN_CLOEXEC) else { return false };
+    // A kernel without the feature may accept the option, and only leave a message about it.
+    fsconfig_set_string(&context, "domain_id", "probe").is_ok()
+        && rustix::io::read(&context, &mut [0; 256]) == Err(Errno::NODATA)
 }
 
 /// Opens the device, if it could serve a cache on the filesystem of `place`.

@@ -15,12 +15,13 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use lazuli_protocol::FscacheNames;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use self::bind::Unusable;
 use self::object::{Object, wait_for_file};
-pub use self::served::{Names, Served};
+pub use self::served::Served;
 pub use self::server::OBJECTS;
 use self::server::{Note, Server};
 use crate::keeper::{Keeper, Kept};
@@ -56,6 +57,9 @@ impl Running {
 /// A bound device. It stays so while the daemon has a client or a mount.
 pub struct Bound(Arc<Server>);
 
+/// The kernel cannot repeat requests, so an earlier daemon's mounts give errors.
+pub struct MountsLost;
+
 /// A mount of an earlier daemon's. Its reads wait until it is resumed or dropped.
 pub struct KeptMount {
     server: Weak<Server>,
@@ -69,7 +73,7 @@ impl KeptMount {
     /// Serves the mount from `session`. Needs a runtime's context.
     pub fn resume(&self, session: Arc<Session>, keep: Keep) {
         let Some(server) = self.server.upgrade() else { return };
-        let names = Names { domain: server.domain.clone(), fsid: self.fsid.clone() };
+        let names = FscacheNames { domain: server.domain.clone(), fsid: self.fsid.clone() };
         // The bootstrap's object takes this over, unless it was unmounted meanwhile.
         let _served = server.mounts.add(|_| Served::new(names, session, keep));
         server.match_inherited_objects();
@@ -123,8 +127,8 @@ impl Fscache {
     }
 
     /// Takes over the device of a daemon that is gone, and returns its mounts. Needs a runtime's context.
-    pub fn resume(&self) -> io::Result<Vec<KeptMount>> {
-        let Some(kept) = self.keeper.get(DEVICE) else { return Ok(Vec::new()) };
+    pub fn resume(&self) -> io::Result<Result<Vec<KeptMount>, MountsLost>> {
+        let Some(kept) = self.keeper.get(DEVICE) else { return Ok(Ok(Vec::new())) };
         let ([device], (domain, _)): (_, (_, bool)) = kept.open()?;
         let server = self.server(Device(device), domain);
         let mark = || self.cache.kernel.continue_use();
@@ -157,10 +161,9 @@ impl Fscache {
             // Readers whose requests were lost would wait for ever. This way they get an error.
             tracing::error!("this kernel cannot repeat requests, so fscache's mounts end: {error}");
             self.unbind(|| true).map_err(io::Error::other)?;
-            crate::snapshotter::forget_kept_mounts(&self.keeper);
-            mounts.clear();
+            return Ok(Err(MountsLost));
         }
-        Ok(mounts)
+        Ok(Ok(mounts))
     }
 
     /// Whether mounts would end with this process, because the kernel cannot repeat requests.
@@ -212,7 +215,7 @@ impl Bound {
             // An fsid mounts once. The lowest free one most likely has its file already.
             // The number leads, because the mount's name in /sys is cut at 36 bytes and must be unique.
             let fsid = first_free(|number| format!("{number}-{fingerprint}"), is_taken);
-            Served::new(Names { domain: server.domain.clone(), fsid }, session, keep)
+            Served::new(FscacheNames { domain: server.domain.clone(), fsid }, session, keep)
         });
         server.match_inherited_objects();
         served

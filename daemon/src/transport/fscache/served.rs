@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
+use lazuli_protocol::FscacheNames;
 use lazuli_rafs::layout::{BLOCK_SIZE, DEVICE_SLOTS_OFFSET, DeviceSlot};
-use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use lazuli_engine::cache::kernel::{KernelFile, Pages};
@@ -13,16 +13,9 @@ use lazuli_engine::{FailureLog, Image, Keep, Session};
 /// The first holds all device slots.
 const BOOTSTRAP_PIECE_PAGES: u32 = 256;
 
-/// The options of the mount.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Names {
-    pub domain: String,
-    pub fsid: String,
-}
-
 /// Lasts while the client that asked for it is connected, and then while it is mounted.
 pub struct Served {
-    pub names: Names,
+    pub names: FscacheNames,
     pub session: Arc<Session>,
     pub(super) bootstrap: Arc<KernelFile>,
     pub(super) failures: FailureLog,
@@ -30,7 +23,7 @@ pub struct Served {
     _keep: Keep,
 }
 
-/// Names the bootstrap as the kernel gets it, so an old file of that name has the same content.
+/// FscacheNames the bootstrap as the kernel gets it, so an old file of that name has the same content.
 pub(super) fn fingerprint(image: &Image) -> String {
     let mut hasher = blake3::Hasher::new();
     hasher.update(image.bootstrap_path.file_name().unwrap_or_default().as_encoded_bytes());
@@ -42,7 +35,7 @@ pub(super) fn fingerprint(image: &Image) -> String {
 
 impl Served {
     /// Needs a runtime's context.
-    pub(super) fn new(names: Names, session: Arc<Session>, keep: Keep) -> Arc<Self> {
+    pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: Keep) -> Arc<Self> {
         let pages = session.image.bootstrap.bytes().len() as u64 / BLOCK_SIZE;
         let bootstrap = KernelFile::new(names.fsid.clone(), pages as u32);
         let (mut starting, prefetching) = (JoinSet::new(), session.clone());

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use lazuli_daemon::{container, mount};
+use lazuli_client::mount;
 use lazuli_engine::describe;
 use oci_spec::runtime::Process;
 use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions};
@@ -38,7 +38,7 @@ pub enum Error {
     #[error("the image's config is malformed")]
     Config(#[from] serde_json::Error),
     #[error(transparent)]
-    Container(#[from] container::Error),
+    Container(#[from] lazuli_runner::Error),
 }
 
 type Result<T> = std::result::Result<T, Error>;
@@ -65,7 +65,7 @@ fn run(port: &Arc<Port>) -> Result<u8> {
     // Otherwise the kernel reads around each page that the command touches, and misses the pack.
     job.pack.take().iter().for_each(|pack| mount::warm(Path::new("/"), pack));
     let config = serde_json::from_str(&job.config)?;
-    let process = container::process(Path::new("/"), &config, &job.into_settings())?;
+    let process = lazuli_runner::process(Path::new("/"), &config, &job.into_settings())?;
     std::fs::create_dir_all(process.cwd())?;
     let code = match thread::scope(|scope| scope.spawn(|| spawn(&process)).join()) {
         Ok(Ok(child)) => attend(port, child)?,

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use lazuli_daemon::container::{self, Outcome, Settings, Until};
+use lazuli_runner::{Outcome, Settings, Until};
 use oci_spec::image::ImageConfiguration;
 
 #[derive(Parser)]
@@ -26,8 +26,8 @@ struct Arguments {
 fn main() -> Result<ExitCode> {
     let Arguments { root, config, scratch, until, settings } = Arguments::parse();
     let config = ImageConfiguration::from_file(config).context("cannot read the configuration")?;
-    container::isolate()?;
-    Ok(match container::run(&root, &scratch, &config, &settings, &until)? {
+    lazuli_runner::isolate()?;
+    Ok(match lazuli_runner::run(&root, &scratch, &config, &settings, &until)? {
         Outcome::Exited(code) => code.into(),
         Outcome::Stopped => ExitCode::SUCCESS,
     })

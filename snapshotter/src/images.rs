@@ -1,0 +1,196 @@
+//! The snapshotter's own mounts: one for each lazy image in use, and one set for each snapshot with shifted owners.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use lazuli_engine::OpenRequest;
+use lazuli_engine::cache::children;
+use lazuli_protocol::idmap::IdMap;
+use lazuli_protocol::job::{Form, Job};
+use lazuli_registry::Reference;
+use parking_lot::Mutex;
+
+use super::api::Kind;
+use super::store::{LazyImage, Record, Store};
+use super::{Error, Host, IMAGES, MAPPED, Result, Snapshotter};
+
+/// An image is mounted during its pull, so that its pack is on its way before a container asks.
+/// If none does within this time it is unmounted, before the fill of the rest would begin.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// By folder. A site's lock is held while it is mounted or unmounted.
+pub type Sites = Mutex<HashMap<PathBuf, Arc<Mutex<Site>>>>;
+
+#[derive(Default)]
+pub struct Site {
+    /// While it is mounted.
+    last_wanted: Option<Instant>,
+    image: Option<LazyImage>,
+}
+
+/// Keeps the mounts that outlived an earlier daemon. Others are made anew when they are asked for.
+pub fn adopt_sites(host: &dyn Host, root: &Path) -> Sites {
+    let mut sites = HashMap::new();
+    for folder in [IMAGES, MAPPED].into_iter().flat_map(|name| children(&root.join(name))) {
+        match host.kept_mounts(&folder) {
+            Some(image) => {
+                let site = Site { last_wanted: Some(Instant::now()), image };
+                sites.insert(folder, Arc::new(Mutex::new(site)));
+            }
+            None => clear(&folder),
+        }
+    }
+    Mutex::new(sites)
+}
+
+fn clear(folder: &Path) {
+    if let Err(error) = Job::Clear.run(folder) {
+        tracing::error!("cannot unmount {}: {error}", folder.display());
+    }
+}
+
+impl Snapshotter {
+    /// Makes every image be mounted anew when it is next asked for.
+    pub fn remount_on_next_use(&self) {
+        // A folder that is locked is being mounted or unmounted right now.
+        for mut site in self.sites.lock().values().filter_map(|site| site.try_lock()) {
+            site.image = None;
+        }
+    }
+
+    fn site(&self, folder: &Path) -> Arc<Mutex<Site>> {
+        self.sites.lock().entry(folder.into()).or_default().clone()
+    }
+
+    fn is_for_kata(&self, plugin: &str) -> bool {
+        self.settings.kata_plugins.iter().any(|name| name == plugin)
+    }
+
+    pub(super) fn image_folder(&self, plugin: &str, reference: &Reference) -> PathBuf {
+        let name = format!("{} {reference}", self.is_for_kata(plugin));
+        self.root.join(IMAGES).join(&blake3::hash(name.as_bytes()).to_hex()[..32])
+    }
+
+    /// Its failure is left for the bootstrap's layer to report.
+    pub(super) fn mount_image_early(self: &Arc<Self>, plugin: &str, reference: Reference) {
+        if !self.site(&self.image_folder(plugin, &reference)).is_locked() {
+            let (snapshotter, plugin) = (self.clone(), plugin.to_owned());
+            tokio::task::spawn_blocking(move || {
+                snapshotter.mount_image(&plugin, &reference).is_ok()
+            });
+        }
+    }
+
+    pub(super) fn mount_image(&self, plugin: &str, reference: &Reference) -> Result<LazyImage> {
+        let folder = self.image_folder(plugin, reference);
+        let site = self.site(&folder);
+        let mut site = site.lock();
+        let image = match site.image.clone() {
+            Some(image) => image,
+            None => self
+                .open_image(plugin, reference, &folder)
+                .inspect(|image| self.host.keep_mounts(&folder, Some(image)))
+                .map_err(|error| Error::Mount(reference.to_string(), error))?,
+        };
+        *site = Site { last_wanted: Some(Instant::now()), image: Some(image.clone()) };
+        self.sweep_soon();
+        Ok(LazyImage { had_secret: self.vault.covers(reference), ..image })
+    }
+
+    fn open_image(
+        &self,
+        plugin: &str,
+        reference: &Reference,
+        folder: &Path,
+    ) -> io::Result<LazyImage> {
+        let request = OpenRequest {
+            reference: reference.clone(),
+            registry: self.registry.clone(),
+            platform: None,
+            prefetch: self.settings.prefetch,
+            follow_referrers: false,
+            identity: lazuli_engine::Identity::ChainId,
+        };
+        let form =
+            if self.is_for_kata(plugin) { Form::Disk } else { Form::Tree(self.settings.transport) };
+        let _open =
+            Job::Image { cache: self.host.cache_folder().into(), request: request.into(), form }
+                .run(folder)?;
+        let session = self.host.session_of(reference);
+        let image = &session.ok_or(io::Error::other("it was unmounted at once"))?.image;
+        let root = image.bootstrap.root().map_err(io::Error::other)?;
+        Ok(LazyImage {
+            name: reference.to_string(),
+            reference: reference.clone(),
+            bootstrap: image.bootstrap_path.clone(),
+            files: image.cache_files(),
+            metadata: image.metadata_files(),
+            root_owner: (root.uid, root.gid),
+            had_secret: false,
+        })
+    }
+
+    fn mapped_folder(&self, record: &Record) -> PathBuf {
+        self.root.join(MAPPED).join(record.id.to_string())
+    }
+
+    /// Returns where each of `sources` shows with shifted owners.
+    pub(super) fn map(
+        &self,
+        record: &Record,
+        sources: Vec<PathBuf>,
+        idmap: IdMap,
+    ) -> Result<Vec<PathBuf>> {
+        let folder = self.mapped_folder(record);
+        let targets = (0..sources.len()).map(|index| folder.join(index.to_string())).collect();
+        let site = self.site(&folder);
+        let mut site = site.lock();
+        if site.last_wanted.is_none() {
+            let mapped = Job::Map { sources, idmap }.run(&folder);
+            mapped
+                .map_err(|error| Error::Mount(format!("the layers of {:?}", record.name), error))?;
+            self.host.keep_mounts(&folder, None);
+        }
+        site.last_wanted = Some(Instant::now());
+        Ok(targets)
+    }
+
+    /// The sites that open snapshots stand on.
+    fn sites_in_use(&self, store: &Store) -> Vec<PathBuf> {
+        let open = store.records.values().filter(|record| record.kind != Kind::Committed);
+        let sites = |record: &Record| {
+            let image = store.lineage(Some(record.id)).find_map(Record::image);
+            let image = image.map(|image| self.image_folder(&record.plugin, &image.reference));
+            image.into_iter().chain([self.mapped_folder(record)])
+        };
+        open.flat_map(sites).collect()
+    }
+
+    /// Returns whether some are left for later.
+    pub(super) fn unmount_unused(&self) -> bool {
+        let in_use = self.sites_in_use(&self.store.lock());
+        let mut is_pending = false;
+        let sites = self.sites.lock().clone();
+        for (folder, site) in sites.into_iter().filter(|(folder, _)| !in_use.contains(folder)) {
+            let Some(mut site) = site.try_lock() else { continue };
+            match site.last_wanted {
+                None => {}
+                Some(wanted) if wanted.elapsed() < GRACE => is_pending = true,
+                Some(_) if self.sites_in_use(&self.store.lock()).contains(&folder) => {}
+                Some(_) => {
+                    *site = Site::default();
+                    self.host.forget_mounts(&folder);
+                    clear(&folder);
+                }
+            }
+        }
+        let is_needed = |site: &Arc<Mutex<Site>>| {
+            Arc::strong_count(site) > 1 || site.lock().last_wanted.is_some()
+        };
+        self.sites.lock().retain(|_, site| is_needed(site));
+        is_pending
+    }
+}

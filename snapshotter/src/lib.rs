@@ -1,0 +1,144 @@
+//! A snapshotter for containerd. Plain layers are folders of an overlay, and a lazy image is one mount beneath them.
+//!
+//! A call changes records and returns. Unmounting and deleting are left to `sweep`.
+
+pub mod api;
+mod calls;
+mod error;
+mod filter;
+pub mod grpc;
+mod host;
+mod image_service;
+mod images;
+mod layers;
+mod overlay;
+mod settings;
+mod store;
+mod sweep;
+mod usage;
+mod vault;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use lazuli_engine::cache::{Pin, create_private_folder};
+use lazuli_registry::Options;
+use parking_lot::Mutex;
+
+use self::error::at;
+pub use self::error::{Error, Result};
+pub use self::host::Host;
+use self::images::Sites;
+pub use self::settings::Settings;
+use self::store::Store;
+pub use self::store::{LazyImage, VERSION as FORMAT};
+use self::vault::Vault;
+
+/// Folders in the root: each snapshot's own files, lazy images' mounts, and layers with shifted owners.
+const SNAPSHOTS: &str = "snapshots";
+const IMAGES: &str = "images";
+const MAPPED: &str = "mapped";
+const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Snapshotter {
+    host: Arc<dyn Host>,
+    root: PathBuf,
+    settings: Settings,
+    registry: Options,
+    store: Mutex<Store>,
+    sites: Sites,
+    vault: Vault,
+    /// A pulled image's metadata is never evicted.
+    pins: Mutex<HashMap<u64, Vec<Pin>>>,
+    /// Takes the cache files of images that were removed, or none just to ask for a sweep.
+    sweeper: mpsc::Sender<Vec<PathBuf>>,
+}
+
+fn create_root(root: &Path) -> Result<PathBuf> {
+    for name in [SNAPSHOTS, IMAGES, MAPPED] {
+        create_private_folder(&root.join(name))
+            .map_err(|e| Error::Invalid(lazuli_engine::describe(&e)))?;
+    }
+    let root = root.canonicalize().map_err(at(root))?;
+    if root.to_str().is_none_or(|text| text.contains([':', ',', '\\', '"'])) {
+        let remedy = "choose a snapshotter root in UTF-8 without : , \\ or \"";
+        return Err(Error::Invalid(format!(
+            "{} cannot be a mount option; {remedy}",
+            root.display()
+        )));
+    }
+    Ok(root)
+}
+
+impl Snapshotter {
+    /// Returns once the socket listens, if `settings` has one. Needs a runtime's context.
+    pub fn start(
+        host: Arc<dyn Host>,
+        settings: &Settings,
+        registry: Options,
+    ) -> Result<Option<Arc<Self>>> {
+        let Some(socket) = &settings.socket else { return Ok(None) };
+        let usual_root = host.cache_folder().join("snapshotter");
+        let root = create_root(settings.root.as_ref().unwrap_or(&usual_root))?;
+        let store = Store::open(&root.join("snapshots.redb"))?;
+        let pin = |record: &store::Record| Some((record.id, record.image()?.pin(host.cache())));
+        let pins = store.records.values().filter_map(pin).collect();
+        let listener = grpc::listen(&*host, socket)?;
+        let vault = Vault::open(socket, settings.image_service.is_some())?;
+        let (sweeper, requests) = mpsc::channel();
+        let snapshotter = Arc::new(Self {
+            registry: Options { pull_secrets: Some(vault.path.clone()), ..registry },
+            pins: Mutex::new(pins),
+            store: Mutex::new(store),
+            sites: images::adopt_sites(&*host, &root),
+            settings: settings.clone(),
+            host,
+            vault,
+            root,
+            sweeper,
+        });
+        let root = &snapshotter.root;
+        let sweeping = snapshotter.clone();
+        let sweeper = std::thread::Builder::new().name("sweeper".into());
+        sweeper.spawn(move || sweep::run(&sweeping, &requests)).map_err(at(root))?;
+        if let Some(socket) = &settings.image_service {
+            let listener = grpc::listen(&*snapshotter.host, socket)?;
+            grpc::serve(listener, snapshotter.clone(), image_service::answer);
+        }
+        grpc::serve(listener, snapshotter.clone(), grpc::answer);
+        tracing::info!(socket = %socket.display(), root = %root.display(), "the snapshotter listens");
+        Ok(Some(snapshotter))
+    }
+
+    pub fn images(&self) -> Vec<LazyImage> {
+        self.store.lock().images().cloned().collect()
+    }
+
+    pub fn lacks_secret(&self, image: &LazyImage) -> bool {
+        image.had_secret && !self.vault.covers(&image.reference)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.store.lock().records.len() as u64
+    }
+
+    /// Why containerd's calls would fail, if they would.
+    pub fn ailment(&self) -> Option<String> {
+        let store = self.store.try_lock_for(HEALTH_PATIENCE);
+        store.map_or(Some("the snapshot database does not answer".into()), |s| s.failure.clone())
+    }
+
+    fn folder(&self, id: u64) -> PathBuf {
+        self.root.join(SNAPSHOTS).join(id.to_string())
+    }
+
+    fn files(&self, id: u64) -> PathBuf {
+        self.folder(id).join("fs")
+    }
+
+    fn sweep_soon(&self) {
+        _ = self.sweeper.send(Vec::new());
+    }
+}
