@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use lazuli_rafs::layout::BLOCK_SIZE;
-use lazuli_rafs::ranges::{join_keyed, push_joined};
+use lazuli_rafs::ranges::{join_keyed, push_adjacent, push_joined};
 use lazuli_rafs::{Bootstrap, Extent};
 use lazuli_registry::Document;
 use parking_lot::Mutex;
@@ -82,11 +82,8 @@ impl Uncached {
     }
 }
 
-struct Piece<'a> {
-    place: Place<'a>,
-    offset: u64,
-    len: usize,
-}
+/// Bytes of a place.
+type Piece<'a> = (Place<'a>, Range<u64>);
 
 impl Image {
     pub fn files(&self) -> &FileIndex {
@@ -181,31 +178,18 @@ impl Image {
 
     /// Where the bytes of ready extents are.
     fn pieces<'a>(&'a self, extents: &[Extent], uncached: &'a Uncached) -> Result<Vec<Piece<'a>>> {
-        let mut pieces: Vec<Piece<'_>> = Vec::new();
+        let mut pieces = Vec::new();
         for extent in extents {
             for page in extent.pages() {
                 let place =
                     self.place(extent.blob, page).or_else(|| uncached.place(extent.blob, page));
-                let (place, stored_page) = place.ok_or_else(|| {
-                    Error::Unavailable(self.blobs[extent.blob].digest.to_string())
-                })?;
+                let unavailable = || Error::Unavailable(self.blobs[extent.blob].digest.to_string());
+                let (place, stored_page) = place.ok_or_else(unavailable)?;
                 let page_start = u64::from(page) * BLOCK_SIZE;
-                let (start, end) = (
-                    extent.bytes.start.max(page_start),
-                    extent.bytes.end.min(page_start + BLOCK_SIZE),
-                );
-                let (offset, len) = (
-                    u64::from(stored_page) * BLOCK_SIZE + start - page_start,
-                    (end - start) as usize,
-                );
-                match pieces.last_mut() {
-                    Some(last)
-                        if last.place == place && last.offset + last.len as u64 == offset =>
-                    {
-                        last.len += len
-                    }
-                    _ => pieces.push(Piece { place, offset, len }),
-                }
+                let start = extent.bytes.start.max(page_start) - page_start;
+                let end = extent.bytes.end.min(page_start + BLOCK_SIZE) - page_start;
+                let stored_start = u64::from(stored_page) * BLOCK_SIZE;
+                push_adjacent(&mut pieces, place, stored_start + start..stored_start + end);
             }
         }
         Ok(pieces)
@@ -218,13 +202,12 @@ impl Image {
         uncached: &Uncached,
         mut buffer: &mut [u8],
     ) -> std::io::Result<()> {
-        for piece in self.pieces(extents, uncached).map_err(std::io::Error::other)? {
-            let part = buffer.split_off_mut(..piece.len).ok_or(std::io::ErrorKind::InvalidInput)?;
-            match piece.place {
-                Place::Stored(blob) => blob.read_exact_at(part, piece.offset)?,
-                Place::Memory(bytes) => {
-                    part.copy_from_slice(&bytes[piece.offset as usize..][..piece.len])
-                }
+        for (place, bytes) in self.pieces(extents, uncached).map_err(std::io::Error::other)? {
+            let len = (bytes.end - bytes.start) as usize;
+            let part = buffer.split_off_mut(..len).ok_or(std::io::ErrorKind::InvalidInput)?;
+            match place {
+                Place::Stored(blob) => blob.read_exact_at(part, bytes.start)?,
+                Place::Memory(chunk) => part.copy_from_slice(&chunk[bytes.start as usize..][..len]),
                 Place::Zeros => part.fill(0),
             }
         }

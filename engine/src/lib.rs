@@ -23,6 +23,7 @@ mod pack;
 mod predict;
 mod prefetcher;
 mod pull;
+mod read_ahead;
 mod runtimes;
 mod session;
 pub mod socket;
@@ -38,6 +39,7 @@ pub use self::holder::{BlobState, Holder, PackSummary, Progress, Summary};
 pub use self::image::{Image, Uncached};
 pub use self::open::{Engine, OpenRequest};
 pub use self::prefetcher::Prefetch;
+pub use self::read_ahead::{ReadAhead, ReadAheadPolicy};
 pub use self::runtimes::{Runtimes, Workers};
 pub use self::session::{Read, Session, Ticket};
 

@@ -5,10 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use lazuli_rafs::Extent;
-use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
+use lazuli_rafs::layout::BLOCK_SIZE;
 use lazuli_rafs::pack::Run;
 use lazuli_registry::Reference;
 use parking_lot::Mutex;
@@ -25,31 +24,31 @@ use crate::fetch::prefetch::prefetch;
 use crate::fetch::priority::Priority;
 use crate::fetch::retry::Patience;
 use crate::file_index::FileRead;
-use crate::traces::MAX_RUNS;
-
-/// What is read later than this after the first read is no part of a start.
-const TRACE_TIME: Duration = Duration::from_secs(600);
+use crate::traces::Recorder;
 
 /// Opens a session again in another process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Ticket {
     pub id: u64,
-    /// By digest, because a tag may move.
+    /// It names the image by digest, because a tag may move.
     pub request: OpenRequest,
 }
 
+/// One mount's or one reader's use of an open image.
 pub struct Session {
-    /// As it was asked for.
+    /// The name by which the image was asked for.
     pub reference: Reference,
     pub ticket: Ticket,
     pub image: Arc<Image>,
     prefetcher: OnceLock<Arc<Prefetcher>>,
     pub(crate) cache: Arc<Cache>,
     _bootstrap: Pin,
-    trace: Mutex<(Option<Instant>, Vec<Run>)>,
+    recorder: Mutex<Recorder>,
     /// Set for a reader of files, whose reads are no part of a start.
     pub(crate) is_browsing: AtomicBool,
+    /// How many reads reached the engine.
     pub reads: AtomicU64,
+    /// How many of them had to wait.
     pub misses: AtomicU64,
     pub waited_micros: AtomicU64,
 }
@@ -67,7 +66,7 @@ pub enum Read {
 }
 
 impl Read {
-    /// Cut at the end of the file or blob.
+    /// Where its bytes lie in the image's blobs, cut at the end of the file or blob.
     pub fn extents(&self, image: &Image) -> Result<Vec<Extent>> {
         match self {
             Self::File { nid, bytes } => Ok(image.bootstrap.inode(*nid)?.extents(bytes.clone())?),
@@ -103,21 +102,20 @@ impl Session {
         cache: Arc<Cache>,
         pin: Pin,
     ) -> Self {
-        let (prefetcher, trace, is_browsing, reads, misses, waited_micros) = Default::default();
         let reference = request.reference.with_digest(image.manifest.descriptor.digest().clone());
         let id = RandomState::new().hash_one(());
         Self {
             reference: request.reference.clone(),
             ticket: Ticket { id, request: OpenRequest { reference, ..request.clone() } },
             image,
-            prefetcher,
+            prefetcher: OnceLock::new(),
             cache,
             _bootstrap: pin,
-            trace,
-            is_browsing,
-            reads,
-            misses,
-            waited_micros,
+            recorder: Mutex::default(),
+            is_browsing: AtomicBool::new(false),
+            reads: AtomicU64::new(0),
+            misses: AtomicU64::new(0),
+            waited_micros: AtomicU64::new(0),
         }
     }
 
@@ -153,7 +151,9 @@ impl Session {
             }
         };
         self.reads.fetch_add(1, Ordering::Relaxed);
-        self.record(&file_reads);
+        if !self.is_browsing.load(Ordering::Relaxed) {
+            self.recorder.lock().record(&file_reads);
+        }
 
         // Where the pack has what is read, it also has what is read next.
         let is_in_pack = extents.iter().all(|extent| image.pack.holds(extent));
@@ -190,31 +190,9 @@ impl Session {
         }
     }
 
-    fn record(&self, reads: &[FileRead]) {
-        let (start, runs) = &mut *self.trace.lock();
-        if self.is_browsing.load(Ordering::Relaxed)
-            || runs.len() >= MAX_RUNS
-            || start.get_or_insert_with(Instant::now).elapsed() > TRACE_TIME
-        {
-            return;
-        }
-        for FileRead { file, bytes } in reads {
-            let pages = (bytes.start / BLOCK_SIZE) as u32..blocks(bytes.end) as u32;
-            match runs.last_mut() {
-                Some(last)
-                    if u64::from(last.nid.get()) == file.nid
-                        && last.page_range().end == pages.start =>
-                {
-                    last.pages += pages.len() as u32;
-                }
-                _ => runs.push(Run::new(file.nid, pages)),
-            }
-        }
-    }
-
     /// What this session has read, in order.
     pub fn runs(&self) -> Vec<Run> {
-        self.trace.lock().1.clone()
+        self.recorder.lock().runs()
     }
 
     /// What earlier sessions of this image read.
@@ -238,6 +216,6 @@ impl Drop for Session {
         for file in self.image.cache_files() {
             crate::cache::touch(&file);
         }
-        traces::extend(&self.cache, &self.image, std::mem::take(&mut self.trace.get_mut().1));
+        traces::extend(&self.cache, &self.image, self.recorder.get_mut().runs());
     }
 }

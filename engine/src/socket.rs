@@ -27,8 +27,8 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
 }
 
 pub fn send_fd(socket: &UnixStream, fd: impl AsFd) -> io::Result<()> {
-    let (fds, mut space) =
-        ([fd.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let fds = [fd.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&fds));
     rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SEND_FLAGS)?;

@@ -23,6 +23,15 @@ pub fn join_keyed<K: PartialEq, T: Ord + Copy>(
     joined
 }
 
+/// Appends `next`, or extends the last range if it has the same key and ends where `next` starts.
+/// Unlike the others, this keeps repeats, so the ranges' total length is that of their parts.
+pub fn push_adjacent<K: PartialEq, T: Eq>(ranges: &mut Vec<(K, Range<T>)>, key: K, next: Range<T>) {
+    match ranges.last_mut() {
+        Some((last_key, last)) if *last_key == key && last.end == next.start => last.end = next.end,
+        _ => ranges.push((key, next)),
+    }
+}
+
 fn try_join<T: Ord + Copy>(last: &mut Range<T>, next: &Range<T>) -> bool {
     let touches = (last.start..=last.end).contains(&next.start);
     if touches {

@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use lazuli_engine::{ReadAhead, ReadAheadPolicy};
 use lazuli_rafs::{Inode, Kind};
 
 use crate::{Image, Result};
 
 /// How far a [`Content`] fetches ahead: sixteen times what it has read in a row, within these bounds.
-const READ_AHEAD: Range<u64> = 1 << 20..64 << 20;
+const READ_AHEAD: ReadAheadPolicy =
+    ReadAheadPolicy { min_run: 0, growth: 16, distance: 1 << 20..64 << 20 };
 
 /// One inode of an [`Image`].
 #[derive(Clone, Copy)]
@@ -81,7 +83,8 @@ impl<'a> Entry<'a> {
     /// Fills `buffer` from `offset` in a regular file, and returns less only at the file's end.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         self.require(Kind::File, io::ErrorKind::InvalidInput)?;
-        let (wanted, mut filled) = (offset..offset.saturating_add(buffer.len() as u64), 0);
+        let wanted = offset..offset.saturating_add(buffer.len() as u64);
+        let mut filled = 0;
         for extent in self.inode.extents(wanted).map_err(io::Error::other)? {
             self.image.read(&extent, &mut buffer[filled..][..extent.size()])?;
             filled += extent.size();
@@ -96,7 +99,7 @@ impl<'a> Entry<'a> {
 
     /// A regular file as a stream, which fetches ahead of its reader.
     pub fn content(&self) -> Content<'a> {
-        Content { file: *self, position: 0, fetched: 0..0 }
+        Content { file: *self, position: 0, read_ahead: ReadAhead::default() }
     }
 
     fn require(&self, kind: Kind, error: io::ErrorKind) -> io::Result<()> {
@@ -111,22 +114,14 @@ impl<'a> Entry<'a> {
 pub struct Content<'a> {
     file: Entry<'a>,
     position: u64,
-    /// From the last seek to the end of what was asked for ahead.
-    fetched: Range<u64>,
+    read_ahead: ReadAhead,
 }
 
 impl Read for Content<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if !(self.fetched.start..=self.fetched.end).contains(&self.position) {
-            self.fetched = self.position..self.position;
-        }
-        let end = self.position.saturating_add(buffer.len() as u64);
-        let ahead = (self.position - self.fetched.start)
-            .saturating_mul(16)
-            .clamp(READ_AHEAD.start, READ_AHEAD.end);
-        if self.fetched.end < end.saturating_add(ahead / 2) {
-            self.file.prefetch(self.fetched.end..end.saturating_add(ahead));
-            self.fetched.end = end.saturating_add(ahead);
+        let wanted = self.position..self.position.saturating_add(buffer.len() as u64);
+        if let Some(ahead) = self.read_ahead.observe(&wanted, self.file.inode.size, &READ_AHEAD) {
+            self.file.prefetch(ahead);
         }
         let len = self.file.read_at(buffer, self.position)?;
         self.position += len as u64;

@@ -87,7 +87,8 @@ impl Store {
 
     /// Opens an image for more than its files.
     pub fn hold(&self, request: &OpenRequest) -> Result<Box<dyn Holder>> {
-        let (shared, mut notices) = (self.shared.clone(), Vec::new());
+        let shared = self.shared.clone();
+        let mut notices = Vec::new();
         let opening = shared.engine.open(request, Backing::Own, &mut notices);
         let session = Arc::new(shared.runtimes().main.block_on(opening)?);
         Ok(Box::new(Held { summary: session.summary(notices), session, shared }))
@@ -147,7 +148,8 @@ impl Holder for Held {
     }
 
     fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
-        let ((ours, theirs), _context) = (UnixStream::pair()?, self.shared.runtimes().main.enter());
+        let (ours, theirs) = UnixStream::pair()?;
+        let _context = self.shared.runtimes().main.enter();
         lazuli_engine::disk::serve(self.session.clone(), purpose, theirs, Box::new(()))?;
         Ok(ours)
     }

@@ -10,10 +10,12 @@ pub struct PageSet {
 
 /// The words that hold `pages`, each with the mask of those pages.
 fn masks(pages: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
-    let (start, end) = (pages.start as usize, pages.end as usize);
+    let start = pages.start as usize;
+    let end = pages.end as usize;
     let words = if start < end { start / 64..end.div_ceil(64) } else { 0..0 };
     words.map(move |word| {
-        let (low, high) = (start.saturating_sub(word * 64), (end - word * 64).min(64));
+        let low = start.saturating_sub(word * 64);
+        let high = (end - word * 64).min(64);
         (word, (u64::MAX >> (64 - high)) & (u64::MAX << low))
     })
 }
@@ -79,7 +81,8 @@ mod tests {
 
         #[test]
         fn it_agrees_with_a_hash_set(steps in prop::collection::vec((any::<bool>(), 0..200u32, 0..100u32), 0..30)) {
-            let (set, mut model) = (PageSet::new(300), HashSet::new());
+            let set = PageSet::new(300);
+            let mut model = HashSet::new();
             for (insert, start, count) in steps {
                 let all_present = (start..start + count).all(|page| model.contains(&page));
                 prop_assert_eq!(set.contains(start..start + count), all_present);

@@ -51,7 +51,8 @@ impl Cache {
 
     fn verify_store(&self, path: &Path) -> Result<u64, Error> {
         let Some(store) = self.existing_store(path)? else { return Ok(0) };
-        let (mut buffer, mut damaged) = (Vec::new(), 0);
+        let mut buffer = Vec::new();
+        let mut damaged = 0;
         for claim in &store.stored_claims() {
             buffer.resize(claim.size.get() as usize, 0);
             let read =

@@ -238,10 +238,8 @@ impl Elf {
             self.value(elf::DT_INIT_ARRAY).unwrap_or_default(),
             self.value(elf::DT_INIT_ARRAYSZ).unwrap_or_default(),
         );
-        let (table, step) = (
-            self.table(elf::DT_RELA).unwrap_or_default(),
-            RELOCATIONS_PER_READ * size_of::<Rela64<Le>>() as u64,
-        );
+        let table = self.table(elf::DT_RELA).unwrap_or_default();
+        let step = RELOCATIONS_PER_READ * size_of::<Rela64<Le>>() as u64;
         guess(image, image.missing_spans(self.nid, [table.clone()]), Priority::Startup).await;
         let mut pages = std::collections::BTreeSet::new();
         for start in table.clone().step_by(step as usize) {

@@ -9,7 +9,6 @@ mod entrypoint;
 mod linker;
 mod nearby;
 mod opening;
-mod sequential;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,19 +23,26 @@ use tokio::time::Instant;
 pub use self::budget::PredictionBudget;
 use self::linker::Linker;
 use self::nearby::Nearby;
-use self::sequential::Sequential;
 use super::image::Image;
 use crate::blob::Span;
 use crate::fetch::meter::Meter;
 use crate::fetch::prefetch::prefetch;
 use crate::fetch::priority::Priority;
 use crate::file_index::FileRead;
+use crate::read_ahead::{ReadAhead, ReadAheadPolicy};
 
 /// Guesses beyond this many wait so long that they no longer help.
 const MAX_TASKS: usize = 4096;
 
 /// Files that would have to shrink more than this are not looked at chunk by chunk.
 pub(super) const MAX_COMPRESSION: u64 = 16;
+
+/// Shorter runs are mostly the kernel's own read-around.
+const MIN_RUN: u64 = 384 << 10;
+/// How much is fetched ahead for each byte that a run has read.
+const GROWTH: u64 = 8;
+/// The most to stay ahead, in windows of the link. Compressed data needs several to fill one.
+const MAX_WINDOWS_AHEAD: u64 = 8;
 
 const SLOW_LOOKUP: Duration = Duration::from_micros(100);
 
@@ -56,7 +62,7 @@ struct State {
 /// What is known of the reads of one large file of data.
 #[derive(Default)]
 struct LargeFile {
-    sequential: Sequential,
+    read_ahead: ReadAhead,
     misses: u64,
 }
 
@@ -69,7 +75,12 @@ impl LargeFile {
         meter: &Meter,
     ) -> Option<(Vec<Span>, Priority)> {
         let nid = read.file.nid;
-        if let Some(ahead) = self.sequential.observe(read, meter.window()) {
+        let policy = ReadAheadPolicy {
+            min_run: MIN_RUN,
+            growth: GROWTH,
+            distance: 0..meter.window() * MAX_WINDOWS_AHEAD,
+        };
+        if let Some(ahead) = self.read_ahead.observe(&read.bytes, read.file.size, &policy) {
             return Some((image.missing_spans(nid, [ahead]), Priority::ReadAhead));
         }
         self.misses += u64::from(missed);
@@ -104,7 +115,8 @@ impl Predictor {
     }
 
     fn guess_from(&self, read: &FileRead, missed: bool) {
-        let (image, link) = (&self.image, &self.image.source.share);
+        let image = &self.image;
+        let link = &self.image.source.share;
         let meter = &link.measure(Meter::clone);
         let State { nearby, large, tasks } = &mut *self.state.lock();
         while tasks.try_join_next().is_some() {}

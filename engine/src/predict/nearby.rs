@@ -109,7 +109,9 @@ impl Nearby {
     ) -> Vec<Range<usize>> {
         let chunks = image.blobs[blob].table.chunks();
         let mut spans: Vec<Range<usize>> = Vec::new();
-        let (mut passed, mut gap, mut previous_frame) = (0, u64::MAX, None);
+        let mut passed = 0;
+        let mut gap = u64::MAX;
+        let mut previous_frame = None;
         for position in outward.take(MAX_SCAN) {
             if passed >= radius {
                 break;

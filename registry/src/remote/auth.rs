@@ -126,8 +126,8 @@ impl State {
         let all =
             credentials::find_all(&host.transport.options, &host.name, &self.repository).await?;
         let known = all.iter().position(|credential| self.chosen.as_ref() == Some(credential));
-        let (mut choice, mut untried) =
-            (known.map_or(0, |at| at + usize::from(was_refused)), all.len());
+        let mut choice = known.map_or(0, |at| at + usize::from(was_refused));
+        let mut untried = all.len();
         loop {
             let credential = choice.checked_rem(all.len()).map(|index| &all[index]);
             self.chosen = credential.cloned();

@@ -122,7 +122,8 @@ fn read_secrets<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 pub(super) fn parse_secrets<T: DeserializeOwned>(from: &str, bytes: &[u8]) -> Result<T> {
     parse_json(from, bytes).map_err(|error| match error {
         Error::Json { what, source } => {
-            let (line, column) = (source.line(), source.column());
+            let line = source.line();
+            let column = source.column();
             failure(&what, format!("unexpected JSON at line {line}, column {column}"))
         }
         other => other,

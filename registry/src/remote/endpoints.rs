@@ -118,7 +118,8 @@ impl Section {
             let all = &self.capabilities;
             !all.is_empty() && !all.iter().any(|given| given.eq_ignore_ascii_case(wanted))
         };
-        let (cannot_pull, cannot_resolve) = (lacks("pull"), lacks("resolve"));
+        let cannot_pull = lacks("pull");
+        let cannot_resolve = lacks("resolve");
         let server = self.server.as_deref().map(str::trim).filter(|server| !server.is_empty());
         let url = server.map(|server| api_root(server, self.override_path)).transpose()?;
 

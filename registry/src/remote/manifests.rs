@@ -31,7 +31,8 @@ impl Remote {
     }
 
     pub(super) async fn get_own_manifest(&self, name: &str, what: &str) -> Result<Bytes> {
-        let (image, index) = (MediaType::ImageManifest, MediaType::ImageIndex);
+        let image = MediaType::ImageManifest;
+        let index = MediaType::ImageIndex;
         let request = self.request(Method::GET, &format!("manifests/{name}")).header(
             header::ACCEPT,
             &format!("{image}, {index}, {DOCKER_MANIFEST}, {DOCKER_INDEX}"),

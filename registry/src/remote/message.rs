@@ -139,7 +139,9 @@ impl Response {
 
     /// Turns any status but 2xx into an error about `what`.
     pub async fn success(self, what: impl FnOnce() -> String) -> Result<Self> {
-        let (status, host, wait) = (self.status, authority(&self.url), self.retry_after());
+        let status = self.status;
+        let host = authority(&self.url);
+        let wait = self.retry_after();
         if status.is_success() {
             return Ok(self);
         }

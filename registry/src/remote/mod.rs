@@ -81,8 +81,15 @@ impl Remote {
     fn new(host: Arc<Host>, name: &str, access: Access) -> Self {
         let actions = if access == Access::Write { "pull,push" } else { "pull" };
         let authorizer = host.authorizer(name, format!("repository:{name}:{actions}"));
-        let (redirects, spools, mirrors, rests) = Default::default();
-        Self { host, name: name.into(), authorizer, redirects, spools, mirrors, rests }
+        Self {
+            host,
+            name: name.into(),
+            authorizer,
+            redirects: Mutex::default(),
+            spools: Mutex::default(),
+            mirrors: Vec::new(),
+            rests: mirrors::Rests::default(),
+        }
     }
 
     pub fn forget(&self, digest: &Digest) {

@@ -58,7 +58,9 @@ struct Login {
 /// Asks each provider that matches `repository`, which is `HOST/REPO`. As in kubelet, one that fails
 /// does not stop the others; its failure is returned if none of them has a login.
 pub(super) async fn find(place: &CredentialProviders, repository: &str) -> Result<Vec<Credential>> {
-    let (config, mut found, mut failure) = (place.config.clone(), Vec::new(), None);
+    let config = place.config.clone();
+    let mut found = Vec::new();
+    let mut failure = None;
     for provider in unblock(move || read_all(&config)).await? {
         if provider.match_images.iter().any(|pattern| matches(pattern, repository)) {
             match ask(place, provider, repository).await {
@@ -131,7 +133,8 @@ fn matches(pattern: &str, repository: &str) -> bool {
         (host.split('.').collect(), port, path)
     }
     let pattern = pattern.split_once("://").map_or(pattern, |(_, rest)| rest).trim();
-    let ((globs, wanted_port, prefix), (labels, port, path)) = (split(pattern), split(repository));
+    let (globs, wanted_port, prefix) = split(pattern);
+    let (labels, port, path) = split(repository);
     globs.len() == labels.len()
         && globs.iter().zip(labels).all(|(glob, label)| WildMatch::new(glob).matches(label))
         && wanted_port == port

@@ -14,8 +14,8 @@ impl Remote {
         let mut request = self
             .request(Method::GET, &format!("referrers/{subject}"))
             .header(header::ACCEPT, MediaType::ImageIndex.as_ref());
-        let (what, mut pages) =
-            (|| format!("the referrers of {}", self.describe(subject)), Vec::new());
+        let what = || format!("the referrers of {}", self.describe(subject));
+        let mut pages = Vec::new();
         // All pages together may be as large as one manifest.
         let mut room = MAX_MANIFEST_SIZE;
         while pages.len() < MAX_PAGES {

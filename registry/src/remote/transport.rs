@@ -98,7 +98,8 @@ impl Transport {
 
     async fn secure(&self) -> Result<&Pools<HttpsConnector<Connector>>> {
         let build = || async {
-            let (options, trust) = (self.options.clone(), self.trust.clone());
+            let options = self.options.clone();
+            let trust = self.trust.clone();
             let config = unblock(move || tls::client_config(&options, &trust)).await?;
             Ok(pools(&HttpsConnector::from((self.tcp.clone(), Arc::new(config)))))
         };

@@ -76,7 +76,8 @@ impl Queue {
         let before = self.waiting.range(..wanted.start).next_back();
         let before = before.filter(|(_, pages)| pages.range().end > wanted.start);
         let (&start, _) = before.or_else(|| self.waiting.range(wanted.clone()).next())?;
-        let (mut end, mut run) = (start, Vec::new());
+        let mut end = start;
+        let mut run = Vec::new();
         while end - start < PAGES_PER_WRITE
             && let Some(pages) = self.waiting.remove(&end)
         {
@@ -90,14 +91,20 @@ impl Queue {
 
 impl KernelFile {
     pub fn new(key: String, pages: u32) -> Arc<Self> {
-        let (descriptor, queue, write_ended) = Default::default();
-        let ready = PageSet::new(pages);
-        Arc::new(Self { key, pages, ready, descriptor, queue, write_ended })
+        Arc::new(Self {
+            key,
+            pages,
+            ready: PageSet::new(pages),
+            descriptor: watch::Sender::default(),
+            queue: Mutex::default(),
+            write_ended: Condvar::new(),
+        })
     }
 
     /// Learns from the holes what is there.
     pub fn attach(&self, descriptor: Arc<OwnedFd>) -> io::Result<()> {
-        let (found, mut offset) = (PageSet::new(self.pages), 0);
+        let found = PageSet::new(self.pages);
+        let mut offset = 0;
         loop {
             let start = match seek(&descriptor, SeekFrom::Data(offset)) {
                 Err(Errno::NXIO) => break,
@@ -209,7 +216,8 @@ mod tests {
         fn settled_pages_are_in_the_file_and_are_found_again(chunks in prop::collection::vec(0..40u32, 0..60)) {
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
             let _context = runtime.enter();
-            let (backing, file) = (tempfile::tempfile().unwrap(), KernelFile::new("key".into(), 40 * CHUNK_PAGES));
+            let backing = tempfile::tempfile().unwrap();
+            let file = KernelFile::new("key".into(), 40 * CHUNK_PAGES);
             let descriptor = Arc::new(OwnedFd::from(backing.try_clone().unwrap()));
             let pages = |chunk: u32| Pages::new(chunk * CHUNK_PAGES, &[chunk as u8 + 1; 9000]);
             prop_assert!(file.write(pages(0)).is_err());
