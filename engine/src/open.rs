@@ -139,12 +139,10 @@ impl Engine {
                 Ok(session) => return Ok(session),
                 Err(error) => error,
             };
-            let is_worth_it = match &error {
-                error if error.is_full() => self.cache.budget.make_room().await,
-                // A name or a password that is wrong should be reported at once.
-                Error::Registry(cause) if cause.is_not_found() => false,
-                error if Failure::of(error) == Failure::Refusal => false,
-                error => matches!(retries.judge(error), Verdict::Pause(_)),
+            // A name or a password that is wrong is reported at once.
+            let is_worth_it = match Failure::of(&error) {
+                Failure::WrongAnswer => retries.judge(&error) != Verdict::GiveUp,
+                _ => error.is_full() && self.cache.budget.make_room().await,
             };
             if !is_worth_it {
                 return Err(error);

@@ -8,13 +8,14 @@ use crate::blob::Span;
 use crate::fetch::flights::Flight;
 use crate::fetch::lease::Lease;
 use crate::fetch::priority::Priority;
+use crate::fetch::retry::Failure;
 use crate::fetch::scheduler::Share;
 use crate::{Error, Result};
 
 /// Fetches what is missing of `spans`, in their order and as the link admits it, without waiting for
 /// chunks that others are fetching. Takes its place in the link's queue at once.
 ///
-/// A corrupt chunk does not stop the others. Any other failure does.
+/// A wrong answer does not stop the others. Any other failure does.
 pub fn prefetch(
     share: &Arc<Share>,
     spans: Vec<Span>,
@@ -23,10 +24,10 @@ pub fn prefetch(
     let place = share.enqueue(priority);
     async move {
         let mut requests = JoinSet::new();
-        let mut corruption = Ok(());
+        let mut wrong_answer = Ok(());
         let mut finish = |result: Result<()>| match result {
-            Err(error @ Error::Corrupt { .. }) => {
-                corruption = Err(error);
+            Err(error) if Failure::of(&error) == Failure::WrongAnswer => {
+                wrong_answer = Err(error);
                 Ok(())
             }
             other => other,
@@ -63,6 +64,6 @@ pub fn prefetch(
         while let Some(result) = requests.join_next().await {
             finish(result?)?;
         }
-        corruption
+        wrong_answer
     }
 }

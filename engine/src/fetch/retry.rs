@@ -35,8 +35,10 @@ pub enum Failure {
     Outage(Duration),
     /// The credential is refused or cannot be had, but may be renewed.
     Refusal,
-    /// The bytes were wrong or missing. Another request may go to another mirror.
+    /// The bytes were wrong. Another request may go to another mirror.
     WrongAnswer,
+    /// The registry and its mirrors lack the blob, or will not serve it.
+    Missing,
     Final,
 }
 
@@ -61,11 +63,10 @@ impl Failure {
             }
             error if error.is_unreachable() => Self::Outage(OUTAGE_PAUSE),
             RegistryError::Denied { .. } | RegistryError::Credentials { .. } => Self::Refusal,
+            RegistryError::NotFound { .. } | RegistryError::Refused { .. } => Self::Missing,
             RegistryError::DigestMismatch { .. }
-            | RegistryError::NotFound { .. }
             | RegistryError::OutOfRange { .. }
             | RegistryError::Protocol { .. }
-            | RegistryError::Refused { .. }
             | RegistryError::SizeMismatch { .. } => Self::WrongAnswer,
             _ => Self::Final,
         }
@@ -98,7 +99,7 @@ impl Retries {
         match (Failure::of(error), self.patience) {
             (Failure::Outage(pause), Patience::Endless) => Verdict::HoldBack(pause),
             (Failure::Refusal, Patience::Endless) => Verdict::HoldBack(OUTAGE_PAUSE),
-            (Failure::WrongAnswer | Failure::Refusal, _) => {
+            (Failure::WrongAnswer | Failure::Missing | Failure::Refusal, _) => {
                 self.wrong_answers += 1;
                 PAUSES
                     .get(self.wrong_answers - 1)
