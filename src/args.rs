@@ -90,7 +90,8 @@ impl ImageArgs {
     }
 
     pub fn request(&self, prefetch: Prefetch) -> Result<OpenRequest> {
-        let (reference, platform) = (self.image.clone(), self.platform.clone());
+        let reference = self.image.clone();
+        let platform = self.platform.clone();
         Ok(OpenRequest {
             reference,
             registry: self.registry.options()?,

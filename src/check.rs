@@ -86,7 +86,8 @@ impl Export {
     pub fn run(self) -> Result<()> {
         let Common { image, platform, report, registry } = self.common;
         let client = Client::new(registry.options()?);
-        let (image, destination) = (client.open(&image)?, client.create(&self.destination)?);
+        let image = client.open(&image)?;
+        let destination = client.create(&self.destination)?;
         let options = Options { platforms: platform, ..Options::default() };
         let exported = Runtime::new()?.block_on(async {
             lazuli_converter::export(&image, &destination, &options, &downloads("exporting")).await

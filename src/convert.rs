@@ -98,7 +98,8 @@ impl Convert {
                 no_reuse: self.no_reuse,
                 ..options
             };
-            let (source, destination) = (client.open(source)?, client.create(&output.destination)?);
+            let source = client.open(source)?;
+            let destination = client.create(&output.destination)?;
             let show = downloads("converting");
             Ok(lazuli_converter::convert(&source, &destination, &options, &show).await?)
         })
@@ -110,8 +111,8 @@ impl Build {
         let Self { folder, platform, output } = self;
         output.make(async |client, options| {
             let options = Options { platforms: Vec::from_iter(platform), ..options };
-            let (destination, progress) =
-                (client.create(&output.destination)?, Progress::new("building"));
+            let destination = client.create(&output.destination)?;
+            let progress = Progress::new("building");
             let show = |event| {
                 if let Event::Uploaded(bytes) = event {
                     progress.advance(bytes);
@@ -154,7 +155,8 @@ impl OutputArgs {
             let line = format!("{} {} of {}", stale.kind, stale.digest, stale.subject);
             writeln!(out, "Does not apply to the converted image: {}", printable(&line))?;
         }
-        let (name, uploaded) = (&self.destination, DecimalBytes(report.uploaded));
+        let name = &self.destination;
+        let uploaded = DecimalBytes(report.uploaded);
         writeln!(
             out,
             "Wrote {name} as {} in {:.1} s ({uploaded} new)",

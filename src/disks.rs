@@ -57,7 +57,8 @@ impl Disk {
         if matches!(format, Format::Lazy) {
             return self.mount();
         }
-        let (mut held, bar) = (image.hold()?, Progress::new("pulling"));
+        let mut held = image.hold()?;
+        let bar = Progress::new("pulling");
         let report = |pulled: lazuli_engine::Progress| bar.set(pulled.cached_bytes, pulled.bytes);
         Ok(match format {
             Format::Vmdk => files::write_vmdk(&mut *held, file, report),

@@ -49,10 +49,12 @@ fn text(bytes: &[u8]) -> String {
 impl Inspect {
     pub fn run(self) -> Result<()> {
         let mut held = self.image.hold()?;
-        let (info, packed) = (held.summary().clone(), packed_files(&held.pack_contents()?));
+        let info = held.summary().clone();
+        let packed = packed_files(&held.pack_contents()?);
         let image = Image::over(held)?;
         let bootstrap = image.bootstrap();
-        let (mut entries, mut bytes) = (0u64, 0u64);
+        let mut entries = 0u64;
+        let mut bytes = 0u64;
         bootstrap.walk(|_, inode| {
             entries += 1;
             bytes = bytes.saturating_add(if inode.kind == Kind::File { inode.size } else { 0 });
@@ -90,11 +92,9 @@ impl Inspect {
                 bootstrap.chunk_size() >> 10
             )?;
             for blob in &info.blobs {
-                let (stored, bytes, cached) = (
-                    DecimalBytes(blob.stored_bytes),
-                    DecimalBytes(blob.bytes),
-                    DecimalBytes(blob.cached_bytes),
-                );
+                let stored = DecimalBytes(blob.stored_bytes);
+                let bytes = DecimalBytes(blob.bytes);
+                let cached = DecimalBytes(blob.cached_bytes);
                 writeln!(
                     out,
                     "blob       {}: {} chunks, {stored} for {bytes}, {cached} cached",
@@ -104,7 +104,8 @@ impl Inspect {
             let Some(pack) = &info.pack else {
                 return writeln!(out, "pack       none; `lazuli optimize` adds one");
             };
-            let (stored, bytes) = (DecimalBytes(pack.stored_bytes), DecimalBytes(pack.bytes));
+            let stored = DecimalBytes(pack.stored_bytes);
+            let bytes = DecimalBytes(pack.bytes);
             writeln!(
                 out,
                 "pack       {}: {stored} for {bytes} of {} files, in {} runs",

@@ -29,7 +29,9 @@ pub fn map_mount(
         propagation: rustix::mount::MountPropagationFlags::PRIVATE.bits().into(),
         userns_fd: namespace.as_raw_fd() as u64,
     };
-    let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of_val(&change));
+    let fd = mount.as_raw_fd();
+    let path = c"".as_ptr();
+    let size = size_of_val(&change);
     // SAFETY: the kernel only reads the path and `change`, whose size it is given.
     match unsafe {
         libc::syscall(

@@ -81,11 +81,13 @@ fn pull(image: &mut dyn Holder, mut report: impl FnMut(Progress)) -> Result<Stor
 
 /// Pulls the image and copies it. Where the file system can, the copy shares the cache's blocks.
 pub fn write_raw(image: &mut dyn Holder, path: &Path, report: impl FnMut(Progress)) -> Result<()> {
-    let (new, stored) = (NewFile::begin(path)?, pull(image, report)?);
+    let new = NewFile::begin(path)?;
+    let stored = pull(image, report)?;
     let copy = |mut disk: &File| {
         disk.set_len(stored.layout.size())?;
         for run in stored.runs() {
-            let (mut source, len) = (&stored.files[run.part], run.bytes.end - run.bytes.start);
+            let mut source = &stored.files[run.part];
+            let len = run.bytes.end - run.bytes.start;
             source.seek(SeekFrom::Start(run.bytes.start))?;
             disk.seek(SeekFrom::Start(stored.start_of(&run)))?;
             if io::copy(&mut source.take(len), &mut disk)? < len {
@@ -101,7 +103,8 @@ pub fn write_raw(image: &mut dyn Holder, path: &Path, report: impl FnMut(Progres
 
 /// Pulls the image and describes it. The cache keeps the files while the descriptor is at `path`.
 pub fn write_vmdk(image: &mut dyn Holder, path: &Path, report: impl FnMut(Progress)) -> Result<()> {
-    let (new, stored) = (NewFile::begin(path)?, pull(image, report)?);
+    let new = NewFile::begin(path)?;
+    let stored = pull(image, report)?;
     let cache = &Cache::folder_of(&image.summary().bootstrap);
     let extents = extents(&stored);
     if extents.len() > MAX_EXTENTS {
@@ -134,9 +137,11 @@ struct Extent {
 
 /// Leaves out the pages that only other images use, although the cache's files may hold them.
 fn extents(stored: &Stored) -> Vec<Extent> {
-    let (mut extents, mut end) = (Vec::new(), 0);
+    let mut extents = Vec::new();
+    let mut end = 0;
     for run in stored.runs() {
-        let (start, len) = (stored.start_of(&run), run.bytes.end - run.bytes.start);
+        let start = stored.start_of(&run);
+        let len = run.bytes.end - run.bytes.start;
         extents.extend(split(None, 0, start - end));
         extents.extend(split(Some(run.part), run.bytes.start, len));
         end = start + len;
@@ -158,7 +163,8 @@ fn split(part: Option<usize>, offset: u64, len: u64) -> impl Iterator<Item = Ext
 fn descriptor_text(folder: &str, extents: &[Extent]) -> String {
     let line = |extent: &Extent| {
         let name = extent.part.map_or(ZEROS.into(), |part| part.to_string());
-        let (sectors, first) = (extent.len / SECTOR_SIZE, extent.offset / SECTOR_SIZE);
+        let sectors = extent.len / SECTOR_SIZE;
+        let first = extent.offset / SECTOR_SIZE;
         format!("RW {sectors} FLAT \"{folder}/{name}\" {first}\n")
     };
     format!(

@@ -23,7 +23,8 @@ pub fn read_into(
         iov_len: buffer.len(),
     };
     let vectors: Vec<_> = buffers.iter().map(vector).collect();
-    let (count, offset) = (vectors.len() as i32, offset.cast_signed());
+    let count = vectors.len() as i32;
+    let offset = offset.cast_signed();
     // SAFETY: each vector describes mapped memory that `buffers` borrows, and no reference points into it.
     let read = unsafe { libc::preadv2(file.as_raw_fd(), vectors.as_ptr(), count, offset, flags) };
     read.try_into().map_err(|_| io::Error::last_os_error())

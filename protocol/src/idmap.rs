@@ -77,7 +77,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn idmap(&self) -> Option<IdMap> {
-        let (uids, gids) = (self.uidmap.as_ref(), self.gidmap.as_ref());
+        let uids = self.uidmap.as_ref();
+        let gids = self.gidmap.as_ref();
         Some(IdMap { uids: uids.or(gids)?.clone(), gids: gids.or(uids)?.clone() })
     }
 }

@@ -94,8 +94,8 @@ impl Image {
     }
 
     pub(crate) fn hint(&self, extent: &Extent) {
-        let (link, piece) =
-            (&self.newest().0, Piece { part: extent.blob + 1, bytes: extent.bytes.clone() });
+        let link = &self.newest().0;
+        let piece = Piece { part: extent.blob + 1, bytes: extent.bytes.clone() };
         if !link.stored.holds(&piece) {
             link.hint(&piece);
         }

@@ -28,7 +28,8 @@ impl Link {
         let stored = Stored::receive(&socket)?;
         let maps = stored.files.iter().map(Filling::map).collect::<io::Result<_>>()?;
         let waiting = Arc::new(Mutex::new(Some(HashMap::new())));
-        let (answers, askers) = (socket.try_clone()?, waiting.clone());
+        let answers = socket.try_clone()?;
+        let askers = waiting.clone();
         std::thread::Builder::new().name("answers".into()).spawn(move || {
             while deliver(&answers, &askers).is_ok() {}
             *askers.lock() = None;
@@ -47,7 +48,8 @@ impl Link {
 
     /// `None` if the engine is gone.
     pub fn fetch(&self, piece: &Piece) -> Option<io::Result<Vec<u8>>> {
-        let ((sender, answer), mut guard) = (mpsc::channel(), self.socket.lock());
+        let (sender, answer) = mpsc::channel();
+        let mut guard = self.socket.lock();
         let (socket, next_id) = &mut *guard;
         let id = std::mem::replace(next_id, (*next_id + 1) % HINT);
         self.waiting.lock().as_mut()?.insert(id, sender);

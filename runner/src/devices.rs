@@ -139,7 +139,9 @@ pub fn edits(names: &[String], dirs: &[PathBuf]) -> Result<Vec<Edits>, Error> {
     for name in names {
         match catalog.get(name).map(Vec::as_slice) {
             Some([.., (first, ..), (second, ..)]) if first.parent() == second.parent() => {
-                let (name, first, second) = (name.clone(), first.into(), second.into());
+                let name = name.clone();
+                let first = first.into();
+                let second = second.into();
                 return Err(Error::Conflict { name, first, second });
             }
             Some([.., (path, file, device)]) => {
@@ -164,7 +166,8 @@ pub fn edits(names: &[String], dirs: &[PathBuf]) -> Result<Vec<Edits>, Error> {
 }
 
 fn read_dirs(dirs: &[PathBuf]) -> (Vec<(PathBuf, CdiFile)>, Vec<Error>) {
-    let (mut files, mut unreadable) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut unreadable = Vec::new();
     for dir in dirs {
         let listing = fs::read_dir(dir).and_then(|all| all.map(|e| Ok(e?.path())).collect());
         let paths: BTreeSet<PathBuf> = listing.unwrap_or_else(|error| {

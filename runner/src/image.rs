@@ -17,7 +17,8 @@ pub fn run_image(
     until: &Until,
 ) -> Result<Outcome> {
     let config = serde_json::from_str(&image.info.config).map_err(Error::Config)?;
-    let (root, scratch) = (cache.join("root"), cache.join("containers"));
+    let root = cache.join("root");
+    let scratch = cache.join("containers");
     for folder in [&root, &scratch] {
         create_private_folder(folder)?;
     }

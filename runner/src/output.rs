@@ -34,7 +34,8 @@ mod tests {
         let output = b"not yet\nserver ready\nmore\n";
         for split in 0..output.len() {
             for (text, expected) in [("ready", true), ("yet server", false)] {
-                let (mut copy, mut found) = (Vec::new(), false);
+                let mut copy = Vec::new();
+                let mut found = false;
                 let reads = output[..split].chain(&output[split..]);
                 watch(reads, &mut copy, text.as_bytes(), || found = true);
                 assert_eq!((&copy[..], found), (&output[..], expected));

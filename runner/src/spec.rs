@@ -196,7 +196,8 @@ fn hooks(edits: &[Edits]) -> Result<Hooks> {
 fn linux(user: &User, edits: &[Edits]) -> Result<Linux> {
     let mut deny_all = LinuxDeviceCgroup::default();
     deny_all.set_allow(false).set_access(Some("rwm".into()));
-    let (mut devices, mut rules) = (BTreeMap::new(), vec![deny_all]);
+    let mut devices = BTreeMap::new();
+    let mut rules = vec![deny_all];
     for node in edits.iter().flat_map(|edits| &edits.device_nodes) {
         let device = node.to_device(user.uid(), user.gid())?;
         let access = node.permissions.as_deref().filter(|text| !text.is_empty()).unwrap_or("rwm");

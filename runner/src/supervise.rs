@@ -43,7 +43,8 @@ pub fn run(bundle: &Bundle, until: &Until, caught: &mut Caught) -> Result<Outcom
     let (status, imposed) = thread::scope(|scope| {
         let mut pipes = None;
         if let Some(line) = &until.line {
-            let (out, err) = (io::pipe().map_err(Error::Runc)?, io::pipe().map_err(Error::Runc)?);
+            let out = io::pipe().map_err(Error::Runc)?;
+            let err = io::pipe().map_err(Error::Runc)?;
             let found = || drop(sender.send(Event::LineSeen));
             scope.spawn(move || output::watch(out.0, io::stdout(), line.as_bytes(), found));
             scope.spawn(move || output::watch(err.0, io::stderr(), line.as_bytes(), found));

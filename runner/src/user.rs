@@ -42,11 +42,13 @@ pub fn resolve(root: &Path, text: &str) -> Result<Identity, Error> {
     } else {
         let passwd = read_table(root, "/etc/passwd")?;
         let entry = rows(&passwd).find_map(|row| {
-            let (id, gid) = (row.get(2)?.parse().ok()?, row.get(3)?.parse().ok()?);
+            let id = row.get(2)?.parse().ok()?;
+            let gid = row.get(3)?.parse().ok()?;
             uid.map_or(row[0] == user, |uid| uid == id).then_some((id, gid, row))
         });
         if let Some((uid, gid, row)) = entry {
-            (identity.uid, identity.gid) = (uid, gid);
+            identity.uid = uid;
+            identity.gid = gid;
             identity.home = row.get(5).filter(|home| !home.is_empty()).map(|&home| home.into());
             name = Some(row[0].to_owned());
         } else {
@@ -87,8 +89,8 @@ fn read_table(root: &Path, path: &'static str) -> Result<String, Error> {
 
 fn read_in_root(root: &Path, path: &str) -> io::Result<Vec<u8>> {
     // O_PATH, because merely opening a device or a pipe has effects.
-    let (flags, resolve) =
-        (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS);
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let root = File::open(root)?;
     let handle = loop {
         match openat2(&root, path, flags, Mode::empty(), resolve) {

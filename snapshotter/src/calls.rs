@@ -47,7 +47,8 @@ impl Snapshotter {
         }
         // Taken now, so that no later snapshot finds what a failure leaves here.
         store.next_id += 1;
-        let (folder, files) = (self.folder(record.id), self.files(record.id));
+        let folder = self.folder(record.id);
+        let files = self.files(record.id);
         let create = || {
             fs::create_dir(&folder)?;
             fs::create_dir(folder.join("work"))?;
@@ -111,7 +112,9 @@ impl Snapshotter {
         if check(&store)?.id != record.id {
             return Err(Error::State(key, "was replaced during its commit"));
         }
-        let (kind, labels, now) = (Kind::Committed, without_empty(labels), Timestamp::now());
+        let kind = Kind::Committed;
+        let labels = without_empty(labels);
+        let now = Timestamp::now();
         store.put(Record { name, kind, labels, created: now, updated: now, usage, ..record })?;
         self.sweep_soon();
         Ok(())
@@ -162,7 +165,8 @@ impl Snapshotter {
     }
 
     pub(super) fn list(self: &Arc<Self>, request: &ListRequest) -> Result<Vec<Info>> {
-        let (filters, store) = (Filters::parse(&request.filters)?, self.store.lock());
+        let filters = Filters::parse(&request.filters)?;
+        let store = self.store.lock();
         let records = store.records.values().filter(|record| record.plugin == request.snapshotter);
         Ok(records.map(|record| store.info(record)).filter(|info| filters.accept(info)).collect())
     }
@@ -186,7 +190,9 @@ fn new_record(store: &Store, request: KeyRequest, kind: Kind, content: Content) 
         Err(_) => return Err(Error::NoParent(parent)),
     };
     store.check_is_free(&plugin, &name)?;
-    let (id, labels, now) = (store.next_id, without_empty(labels), Timestamp::now());
+    let id = store.next_id;
+    let labels = without_empty(labels);
+    let now = Timestamp::now();
     let usage = Usage::default();
     Ok(Record {
         id,

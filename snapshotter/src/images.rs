@@ -77,7 +77,8 @@ impl Snapshotter {
     /// Its failure is left for the bootstrap's layer to report.
     pub(super) fn mount_image_early(self: &Arc<Self>, plugin: &str, reference: Reference) {
         if !self.site(&self.image_folder(plugin, &reference)).is_locked() {
-            let (snapshotter, plugin) = (self.clone(), plugin.to_owned());
+            let snapshotter = self.clone();
+            let plugin = plugin.to_owned();
             tokio::task::spawn_blocking(move || {
                 snapshotter.mount_image(&plugin, &reference).is_ok()
             });

@@ -85,7 +85,8 @@ impl Snapshotter {
     pub(super) fn accept_bootstrap(&self, record: &Record, image: &LazyImage) -> Result<()> {
         let files = self.files(record.id);
         let unpacked = || {
-            let (flags, inside) = (OFlags::RDONLY | OFlags::NONBLOCK, ResolveFlags::NO_SYMLINKS);
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK;
+            let inside = ResolveFlags::NO_SYMLINKS;
             let folder = fs::File::open(&files).ok()?;
             let open = |flags| {
                 rustix::fs::openat2(

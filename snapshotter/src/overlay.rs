@@ -56,7 +56,8 @@ impl Snapshotter {
             match &layer.content {
                 Content::Lazy(image) => return Ok(Stack { image: Some(*image.clone()), ..stack }),
                 Content::Skipped(image) => {
-                    let (chain, image) = (layers::chain_id(layer).into(), image.clone());
+                    let chain = layers::chain_id(layer).into();
+                    let image = image.clone();
                     return Err(Error::Skipped { chain, image });
                 }
                 Content::Files => stack.folders.push(self.files(layer.id)),
@@ -76,7 +77,8 @@ impl Snapshotter {
         if let Some(idmap) = idmap(record)?.filter(|_| !folders.is_empty()) {
             folders = self.map(record, folders, idmap)?;
         }
-        let (own, work) = (self.files(record.id), self.folder(record.id).join("work"));
+        let own = self.files(record.id);
+        let work = self.folder(record.id).join("work");
         let mount = match (&folders[..], record.kind) {
             ([], kind) => bind(&own, kind),
             ([only], Kind::View) => bind(only, Kind::View),

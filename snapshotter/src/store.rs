@@ -94,8 +94,14 @@ fn open_database(path: &Path) -> std::result::Result<Database, Cause> {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self> {
-        let (database, failure, records, ids) = Default::default();
-        let mut store = Self { path: path.into(), database, failure, records, ids, next_id: 1 };
+        let mut store = Self {
+            path: path.into(),
+            database: None,
+            failure: None,
+            records: BTreeMap::new(),
+            ids: HashMap::new(),
+            next_id: 1,
+        };
         store.load().map_err(|cause| Error::Database(path.into(), cause))?;
         Ok(store)
     }
@@ -183,8 +189,8 @@ impl Store {
         let mut write = || {
             let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
             let transaction = database.begin_write()?;
-            let (mut numbers, mut records) =
-                (transaction.open_table(NUMBERS)?, transaction.open_table(RECORDS)?);
+            let mut numbers = transaction.open_table(NUMBERS)?;
+            let mut records = transaction.open_table(RECORDS)?;
             numbers.insert("version", VERSION)?;
             numbers.insert("next", self.next_id)?;
             match record {

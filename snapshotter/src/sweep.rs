@@ -23,7 +23,8 @@ const MAX_UNPACKING_SECONDS: i64 = 600;
 type Released = HashMap<PathBuf, Instant>;
 
 pub fn run(snapshotter: &Snapshotter, requests: &Receiver<Vec<PathBuf>>) {
-    let (mut released, mut is_pending) = (Released::new(), true);
+    let mut released = Released::new();
+    let mut is_pending = true;
     loop {
         let first = if is_pending { None } else { requests.recv().ok() };
         std::thread::sleep(PAUSE);

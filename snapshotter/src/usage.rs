@@ -12,8 +12,9 @@ use lazuli_engine::cache::{SECTOR_SIZE, children};
 /// Counts the folder itself, and a file with several names once. A running container may remove files meanwhile.
 pub fn of_folder(root: &Path) -> Result<Usage> {
     root.symlink_metadata().map_err(at(root))?;
-    let (mut usage, mut linked, mut left) =
-        (Usage::default(), HashSet::new(), vec![root.to_owned()]);
+    let mut usage = Usage::default();
+    let mut linked = HashSet::new();
+    let mut left = vec![root.to_owned()];
     while let Some(path) = left.pop() {
         let Ok(file) = path.symlink_metadata() else { continue };
         if file.is_dir() {
@@ -32,7 +33,8 @@ impl Snapshotter {
     pub(super) fn usage_of_image(&self, image: &LazyImage) -> Result<Usage> {
         let entries = self.host.cache_entries().map_err(std::io::Error::other);
         let entries = entries.map_err(at(self.host.cache_folder()))?;
-        let (store, mut usage) = (self.store.lock(), Usage::default());
+        let store = self.store.lock();
+        let mut usage = Usage::default();
         for entry in entries.iter().filter(|entry| image.files.contains(&entry.name)) {
             let sharing = store.images().filter(|other| other.files.contains(&entry.name)).count();
             usage.size += entry.bytes / sharing.max(1) as u64;

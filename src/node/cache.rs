@@ -113,10 +113,11 @@ pub fn print_images(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         writeln!(out, "\n    CACHED     FETCHED     WAITED  MOUNTS  IMAGE")?;
     }
     for image in &status.images {
-        let (cached, fetched) =
-            (size(image.counters.cached_bytes), size(image.counters.fetched_bytes));
-        let (waited, mounts, name) =
-            (image.counters.waited_ms, image.mounts, printable(&image.image));
+        let cached = size(image.counters.cached_bytes);
+        let fetched = size(image.counters.fetched_bytes);
+        let waited = image.counters.waited_ms;
+        let mounts = image.mounts;
+        let name = printable(&image.image);
         let note = match (image.needs_pull, image.pulled) {
             (true, _) => "  (its pull secret is gone; pull it again)",
             (_, true) => "  (pulled)",

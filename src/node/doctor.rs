@@ -24,12 +24,13 @@ impl Doctor {
     pub fn run(self) -> Result<()> {
         let place = doctor::Place::new(&self.cache.folder)?;
         let image: Reference = place.image.parse()?;
-        let (destination, options) =
-            (Client::new(Default::default()).create(&image)?, Default::default());
+        let destination = Client::new(Default::default()).create(&image)?;
+        let options = Default::default();
         let building = lazuli_converter::build(&place.files, &destination, &options, &drop);
         tokio::runtime::Runtime::new()?.block_on(building)?;
         let transports = place.try_transports(&image);
-        let (programs, containerd) = (doctor::programs(), doctor::containerd(&self.containerd));
+        let programs = doctor::programs();
+        let containerd = doctor::containerd(&self.containerd);
         let report = serde_json::json!({ "transports": transports, "programs": programs, "containerd": containerd });
         self.report.print(&report, |out| {
             for Finding { subject, works, detail, remedy } in

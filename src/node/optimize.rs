@@ -45,7 +45,8 @@ impl Optimize {
         let deadline = self.image.registry.options()?.deadline();
         self.image.registry.deadline = Some(deadline.as_secs());
         let client = Client::new(self.image.registry.options()?);
-        let (source, destination) = (client.open(&self.image.image)?, client.create(&self.dst)?);
+        let source = client.open(&self.image.image)?;
+        let destination = client.create(&self.dst)?;
         let mut image = self.image.open(if self.traces.is_empty() {
             Prefetch::Auto
         } else {
@@ -78,8 +79,8 @@ impl Optimize {
         let adding = lazuli_converter::add_pack(&source, &digest, frames, &destination);
         let report = tokio::runtime::Runtime::new()?.block_on(adding)?;
         drop(bar);
-        let (stored, bytes) =
-            (DecimalBytes(report.pack.size), DecimalBytes(report.pages * BLOCK_SIZE));
+        let stored = DecimalBytes(report.pack.size);
+        let bytes = DecimalBytes(report.pages * BLOCK_SIZE);
         self.report.print(&report, |out| {
             writeln!(out, "{} ({}) has a pack of {stored} for {bytes}", self.dst, report.digest)
         })

@@ -117,18 +117,20 @@ pub struct Pull {
 
 impl Pull {
     pub fn run(self) -> Result<()> {
-        let (start, mut image) =
-            (Instant::now(), self.image.open_for(Prefetch::None, self.transport)?);
+        let start = Instant::now();
+        let mut image = self.image.open_for(Prefetch::None, self.transport)?;
         let bar = Progress::new("pulling");
         let pulled =
             image.pull_and_keep(&mut |progress| bar.set(progress.cached_bytes, progress.bytes))?;
         drop(bar);
-        let (name, digest, seconds) =
-            (&self.image.image, &image.info.digest, start.elapsed().as_secs_f64());
+        let name = &self.image.image;
+        let digest = &image.info.digest;
+        let seconds = start.elapsed().as_secs_f64();
         let report = serde_json::json!({
             "image": name, "digest": digest, "bytes": pulled.bytes, "fetched_bytes": pulled.fetched_bytes, "seconds": seconds,
         });
-        let (fetched, bytes) = (DecimalBytes(pulled.fetched_bytes), DecimalBytes(pulled.bytes));
+        let fetched = DecimalBytes(pulled.fetched_bytes);
+        let bytes = DecimalBytes(pulled.bytes);
         self.report.print(&report, |out| {
             writeln!(out, "{name} is cached ({bytes}); fetched {fetched} in {seconds:.1} s")
         })

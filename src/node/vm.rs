@@ -40,7 +40,8 @@ fn warn(error: blk::Error) {
 
 impl Blk {
     pub fn run(self) -> Result<()> {
-        let (image, place) = (self.image.open(self.prefetch)?, std::path::absolute(&self.socket)?);
+        let image = self.image.open(self.prefetch)?;
+        let place = std::path::absolute(&self.socket)?;
         Ok(blk::Server::new(image, place)?.listen(&self.socket, warn)?)
     }
 }
@@ -52,7 +53,8 @@ impl Vm {
         prefetch: Prefetch,
         settings: &Settings,
     ) -> Result<ExitCode> {
-        let (opened, cache) = (image.open(prefetch)?, &image.cache.folder);
+        let opened = image.open(prefetch)?;
+        let cache = &image.cache.folder;
         Ok(run::run(opened, cache, &self.machine, settings, warn)?.into())
     }
 }

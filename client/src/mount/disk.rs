@@ -15,7 +15,8 @@ pub fn lazy_disk(image: &OpenImage, target: &Path) -> Result<()> {
     let is_new = created.is_ok();
     let mount = || {
         created.or_else(|error| if target.exists() { Ok(()) } else { Err(error) })?;
-        let (path, file) = (target.canonicalize()?, target.metadata()?);
+        let path = target.canonicalize()?;
+        let file = target.metadata()?;
         if !file.is_file() || file.len() > 0 {
             return Err(io::Error::other("it exists and is not an empty file"));
         }
@@ -23,7 +24,8 @@ pub fn lazy_disk(image: &OpenImage, target: &Path) -> Result<()> {
         fuse::mount(image, &path, View::Disk(access), Setuid::Ignored)?;
         let register = || {
             let device = mount_table::at(&path)?.ok_or(io::ErrorKind::NotFound)?.device;
-            let (path, reason) = (path.clone(), "a disk that fills on demand".into());
+            let path = path.clone();
+            let reason = "a disk that fills on demand".into();
             let mount = Mount { path, transport: Transport::Fuse, reason, device, private: false };
             image.mounted(mount).map_err(io::Error::other)
         };

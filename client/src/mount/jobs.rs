@@ -45,10 +45,8 @@ fn perform(job: Job, folder: &Path) -> Result<Option<OpenImage>, Failure> {
 /// Kata finds the disk by the source of this mount.
 fn mount_disk(disk: &Path, tree: &Path) -> io::Result<()> {
     let device = loop_device::attach(&fs::File::open(disk)?)?;
-    let (name, flags) = (
-        fs::read_link(lazuli_engine::sys::path_of(&device))?,
-        MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID,
-    );
+    let name = fs::read_link(lazuli_engine::sys::path_of(&device))?;
+    let flags = MountFlags::RDONLY | MountFlags::NODEV | MountFlags::NOSUID;
     Ok(rustix::mount::mount(name, tree, "erofs", flags, None)?)
 }
 

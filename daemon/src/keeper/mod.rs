@@ -138,7 +138,8 @@ impl Keeper {
     /// Replaces a keeper that dies.
     fn watch(self: &Arc<Self>, state: &mut State, socket: UnixStream, pid: u32) -> io::Result<()> {
         socket.set_read_timeout(Some(PATIENCE))?;
-        let (keeper, socket) = (self.clone(), Arc::new(socket));
+        let keeper = self.clone();
+        let socket = Arc::new(socket);
         state.process = Some((socket.clone(), pid));
         let watch = move || {
             while poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None).is_err() {}

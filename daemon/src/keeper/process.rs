@@ -26,8 +26,10 @@ pub fn keep(cache: &Path) -> io::Result<()> {
     let mut socket = table::take_standard_input()?;
     // A daemon could not continue from half a table.
     let Ok((mut table, ..)) = table::receive_all(&socket) else { return Ok(()) };
-    let (mut child, mut quick_failures) = (None::<(Child, Instant)>, 0);
-    let (mut successor, mut on_trial) = (None, None);
+    let mut child = None::<(Child, Instant)>;
+    let mut quick_failures = 0;
+    let mut successor = None;
+    let mut on_trial = None;
     loop {
         match table::receive_changes(&socket, &mut table) {
             Ok(Message::Leave) => return Ok(()),
@@ -71,6 +73,7 @@ pub fn keep(cache: &Path) -> io::Result<()> {
 
 /// Starts a daemon or a keeper, with a socket to it.
 pub(super) fn spawn(cache: &Path, role: &str) -> io::Result<(UnixStream, Child)> {
-    let ((ours, theirs), mut command) = (UnixStream::pair()?, daemon_command(OWN, cache, role));
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = daemon_command(OWN, cache, role);
     Ok((ours, command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?))
 }

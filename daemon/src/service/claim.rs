@@ -31,14 +31,16 @@ pub fn claimed(keeper: &Keeper) -> io::Result<[Arc<OwnedFd>; 2]> {
 
 /// Gives `None` if another daemon serves the folder.
 pub fn on_demand(path: &Path) -> Result<Option<Arc<Keeper>>> {
-    let (folder, keeper) = (open_own_folder(path)?, Keeper::new(path));
+    let folder = open_own_folder(path)?;
+    let keeper = Keeper::new(path);
     let is_served = || Ok(UnixStream::connect(socket_in(&folder)).is_ok());
     Ok(lock(path, &folder, &keeper, is_served)?.then_some(keeper))
 }
 
 /// Takes over from systemd's store, or from a daemon that runs in the background.
 pub fn in_foreground(path: &Path, uses_systemd: bool) -> Result<Arc<Keeper>> {
-    let (keeper, unusable) = (Keeper::new(path), |error| Error::Start(path.into(), error));
+    let keeper = Keeper::new(path);
+    let unusable = |error| Error::Start(path.into(), error);
     if uses_systemd {
         keeper.inherit_from_systemd().map_err(unusable)?;
     }

@@ -51,7 +51,8 @@ impl Connection<'_> {
             }
             Request::Status => {
                 Handle::current().block_on(engine.cache.budget.measured());
-                let (mounts, cache) = (mounts.list(), engine.cache.budget.spending());
+                let mounts = mounts.list();
+                let cache = engine.cache.budget.spending();
                 let images = self.daemon.images(&mounts);
                 self.answer(Status {
                     pid: std::process::id(),
@@ -85,7 +86,8 @@ impl Connection<'_> {
                 self.answer(fscache.with_device(|device| engine.cache.evict(device, || false))?)
             }
             Request::Serve(view) => {
-                let (device, session) = (socket::receive_fd(self.socket)?, self.session()?.clone());
+                let device = socket::receive_fd(self.socket)?;
+                let session = self.session()?.clone();
                 descriptors::check_reserve()?;
                 index_files(&session);
                 self.daemon
@@ -95,7 +97,8 @@ impl Connection<'_> {
                 self.answer(())
             }
             Request::Link(purpose) => {
-                let (link, session) = (socket::receive_fd(self.socket)?, self.session()?.clone());
+                let link = socket::receive_fd(self.socket)?;
+                let session = self.session()?.clone();
                 if purpose == disk::link::Purpose::Disk {
                     index_files(&session);
                 }
@@ -168,7 +171,8 @@ impl Connection<'_> {
         notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         let served = bound.map(|bound| bound.serve(session.clone(), Box::new(users.subscribe())));
         let names = served.clone().map(|served| served.names.clone());
-        (self.session, self._served) = (Some(session.clone()), served.ok());
+        self.session = Some(session.clone());
+        self._served = served.ok();
         self.answer(Opened { summary: session.summary(notices), fscache: names })?;
         if backing == Backing::Kernel && request.prefetch != Prefetch::None {
             index_files(&session);

@@ -37,7 +37,8 @@ impl Daemon {
             images.insert(key, status);
         }
         for MountStatus { image, digest, traffic, .. } in mounts {
-            let (image, digest) = (image.clone(), digest.clone());
+            let image = image.clone();
+            let digest = digest.clone();
             let new = ImageStatus { image, digest: digest.clone(), ..ImageStatus::default() };
             let status = images.entry(digest).or_insert(new);
             status.mounts += 1;

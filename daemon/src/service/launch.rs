@@ -26,7 +26,8 @@ pub struct Launch {
 
 impl Launch {
     pub fn on_demand(config: Config) -> Self {
-        let (format, snapshots_format) = (FORMAT, lazuli_snapshotter::FORMAT);
+        let format = FORMAT;
+        let snapshots_format = lazuli_snapshotter::FORMAT;
         Self {
             format,
             snapshots_format,

@@ -97,7 +97,8 @@ fn render(daemon: &Daemon) -> String {
         text += &head(&format!("image_{name}"), help);
         for status in &images {
             let image = status.image.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-            let (digest, value) = (&status.digest, value(status));
+            let digest = &status.digest;
+            let value = value(status);
             text +=
                 &format!("lazuli_image_{name}{{image=\"{image}\",digest=\"{digest}\"}} {value}\n");
         }

@@ -143,7 +143,8 @@ impl Mounts {
 }
 
 fn traffic(session: &Session) -> Traffic {
-    let ((cached_bytes, bytes), source) = (session.image.cached_bytes(), &session.image.source);
+    let (cached_bytes, bytes) = session.image.cached_bytes();
+    let source = &session.image.source;
     let counters = Counters {
         cached_bytes,
         fetched_bytes: source.bytes.load(Relaxed),

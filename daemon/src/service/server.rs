@@ -200,8 +200,8 @@ impl Daemon {
         let listener = UnixListener::from(listener.try_clone()?);
         listener.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(listener)?;
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         loop {
             // Syncing while it still listens keeps the time short in which the next command must wait.
             let unused = async {
@@ -235,9 +235,12 @@ impl Daemon {
         }
         let socket = socket.into_std()?;
         socket.set_nonblocking(false)?;
-        let (daemon, user, runtime) = (self.clone(), self.users.subscribe(), Handle::current());
+        let daemon = self.clone();
+        let user = self.users.subscribe();
+        let runtime = Handle::current();
         let converse = move || {
-            let (_user, _context) = (user, runtime.enter());
+            let _user = user;
+            let _context = runtime.enter();
             connection::converse(&daemon, &socket);
         };
         std::thread::Builder::new().name("client".into()).spawn(converse).map(drop)

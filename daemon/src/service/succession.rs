@@ -85,8 +85,8 @@ pub(super) fn become_binary(
     cache: &Path,
     binary: &Path,
 ) -> io::Result<Infallible> {
-    let ((ours, keepers), mut command) =
-        (UnixStream::pair()?, daemon_command(binary, cache, "--resume"));
+    let (ours, keepers) = UnixStream::pair()?;
+    let mut command = daemon_command(binary, cache, "--resume");
     command.stdin(OwnedFd::from(ours));
     Err(keeper.hand_over(std::process::id(), keepers, || command.exec()))
 }

@@ -46,8 +46,10 @@ impl FileSystem for DiskFile {
     }
 
     fn getattr(&self, _: &Context, _: u64, _: Option<u64>) -> io::Result<(stat64, Duration)> {
-        let (Access { uid, gid, mode }, size) = (self.access, self.layout.size());
-        let (mode, blocks) = (libc::S_IFREG | (mode & 0o444), size / 512);
+        let Access { uid, gid, mode } = self.access;
+        let size = self.layout.size();
+        let mode = libc::S_IFREG | (mode & 0o444);
+        let blocks = size / 512;
         let attr = Attr { ino: ROOT_ID, mode, uid, gid, size, blocks, nlink: 1, ..Attr::default() };
         Ok((attr.into(), FOREVER))
     }

@@ -56,8 +56,9 @@ impl Journal {
 
     /// Also returns the reads that an earlier daemon left waiting.
     pub fn open(file: Arc<OwnedFd>) -> io::Result<(Self, Vec<(Request, Entry)>)> {
-        let (words, mut free, mut waiting) =
-            (SharedWords::map(&*file, ENTRIES * ENTRY_WORDS)?, Vec::new(), Vec::new());
+        let words = SharedWords::map(&*file, ENTRIES * ENTRY_WORDS)?;
+        let mut free = Vec::new();
+        let mut waiting = Vec::new();
         for entry in 1..=words[0].load(Acquire) as usize {
             let [unique, node, offset, size] =
                 std::array::from_fn(|word| words[entry * ENTRY_WORDS + word].load(Acquire));

@@ -23,7 +23,8 @@ pub struct Tree {
 }
 
 fn attr(inode: &Inode<'_>) -> Attr {
-    let (time, nanos) = (inode.mtime.cast_unsigned(), inode.mtime_nanos);
+    let time = inode.mtime.cast_unsigned();
+    let nanos = inode.mtime_nanos;
     Attr {
         ino: inode.nid,
         size: inode.size,

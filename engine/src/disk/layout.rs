@@ -55,7 +55,8 @@ impl Layout {
     pub fn pieces(&self, bytes: Range<u64>) -> impl Iterator<Item = Piece> {
         let first = self.parts.partition_point(|part| part.end <= bytes.start);
         self.parts.iter().enumerate().skip(first).map_while(move |(index, part)| {
-            let (start, end) = (bytes.start.max(part.start), bytes.end.min(part.end));
+            let start = bytes.start.max(part.start);
+            let end = bytes.end.min(part.end);
             (start < end)
                 .then(|| Piece { part: index, bytes: start - part.start..end - part.start })
         })

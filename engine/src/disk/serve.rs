@@ -57,11 +57,14 @@ pub fn serve(
     publish(image, &data_files, &layout, &stored)?;
     let offer = Offer { layout: layout.clone(), stored: stored.try_clone()?, files };
 
-    let (layout, answered) = (layout.into(), Notify::new());
+    let layout = layout.into();
+    let answered = Notify::new();
     let link = Arc::new(Link { session, layout, socket, answered, _keep: keep });
     let mut tasks = JoinSet::new();
     tasks.spawn(link.clone().keep_publishing(data_files, stored, purpose));
-    let (asked, runtime, (sender, ready)) = (link.clone(), Handle::current(), mpsc::channel());
+    let asked = link.clone();
+    let runtime = Handle::current();
+    let (sender, ready) = mpsc::channel();
     // Two threads, so that a reader that is busy asking is never stuck behind its own answers.
     std::thread::Builder::new().name("disk answers".into()).spawn(move || {
         let offered = offer.send(&link.socket);
@@ -112,8 +115,8 @@ impl Link {
 
     /// `tasks` end when the reader hangs up, so no read waits for a reader that is gone.
     fn listen(&self, ready: &mpsc::Sender<Ready>, mut tasks: JoinSet<()>) {
-        let (mut asks, room) =
-            (BufReader::new(&self.socket), Arc::new(Semaphore::new(MAX_UNANSWERED)));
+        let mut asks = BufReader::new(&self.socket);
+        let room = Arc::new(Semaphore::new(MAX_UNANSWERED));
         while let Ok(ask) = Ask::read_from_io(&mut asks)
             && let Some(end) = ask.offset.checked_add(ask.len.into())
             && ask.len <= MAX_READ
@@ -139,7 +142,8 @@ impl Link {
     }
 
     fn answer(&self, ready: &mpsc::Receiver<Ready>) -> io::Result<()> {
-        let (image, mut message) = (&self.session.image, Vec::new());
+        let image = &self.session.image;
+        let mut message = Vec::new();
         let failures = FailureLog::new(self.session.reference.clone());
         for (ask, fetched, permit) in ready {
             message.resize(size_of::<Answer>() + ask.len as usize, 0);
@@ -153,7 +157,8 @@ impl Link {
                 message.extend(describe(error).as_bytes());
             }
             let (header, content) = message.split_at_mut(size_of::<Answer>());
-            let (len, failed) = (content.len() as u32, copied.is_err().into());
+            let len = content.len() as u32;
+            let failed = copied.is_err().into();
             header.copy_from_slice(Answer { id: ask.id, len, failed }.as_bytes());
             drop(permit);
             (&self.socket).write_all(&message)?;

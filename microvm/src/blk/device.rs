@@ -53,8 +53,14 @@ fn refused(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error 
 
 impl Device {
     pub fn new(upstream: Upstream) -> Self {
-        let (memory, rings, regions, inflight, features) = Default::default();
-        Self { upstream, memory, rings, regions, inflight, features }
+        Self {
+            upstream,
+            memory: GuestMemoryMmap::default(),
+            rings: Vec::new(),
+            regions: Vec::new(),
+            inflight: Vec::new(),
+            features: 0,
+        }
     }
 
     /// Gives each queue a turn, and returns whether any had a request.
@@ -162,7 +168,8 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
-        let (start, end) = (offset as usize, offset as usize + size as usize);
+        let start = offset as usize;
+        let end = offset as usize + size as usize;
         let mut config = vec![0; end.max(size_of::<virtio_blk_config>())];
         let mut put = |at: usize, bytes: &[u8]| config[at..][..bytes.len()].copy_from_slice(bytes);
         let sectors = self.upstream.size() / SECTOR_SIZE;
@@ -244,8 +251,8 @@ impl VhostUserBackendReqHandlerMut for Device {
     fn set_vring_kick(&mut self, index: u8, kick: Option<File>) -> Result<()> {
         let kick = kick.ok_or_else(|| refused("a queue needs a descriptor for kicks"))?;
         self.stop(index.into())?.kick = Some(kick);
-        let (index, event_index) =
-            (index.into(), self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+        let index = index.into();
+        let event_index = self.features & 1 << VIRTIO_RING_F_EVENT_IDX != 0;
         let ring: &mut Ring = &mut self.rings[index];
         ring.start(&self.memory, self.inflight.get::<usize>(index), event_index);
         Ok(())

@@ -58,7 +58,8 @@ pub fn adopt(shape: &VhostUserInflight, file: File) -> io::Result<Vec<Inflight>>
     let queues = usize::from(shape.num_queues);
     let region = Arc::new(map(file, shape.mmap_offset, (stride(shape) * queues) as u64)?);
     let adopt = |queue| {
-        let (region, start) = (region.clone(), queue * stride(shape));
+        let region = region.clone();
+        let start = queue * stride(shape);
         let inflight = Inflight { region, start, queue_size: shape.queue_size };
         if inflight.get::<u16>(VERSION_AT) > VERSION {
             return Err(io::Error::other("the in-flight region is from a newer server"));

@@ -110,8 +110,10 @@ impl Server {
     /// Serves every VMM that connects to `path`, until a signal. Workers end with this process.
     pub fn listen(self, path: &Path, warn: fn(Error)) -> Result<()> {
         let failed = |error| Error::Listen(path.into(), error);
-        let (server, mut signals) = (Arc::new(self), Caught::new().map_err(failed)?);
-        let (listener, name) = (bind(path).map_err(failed)?, path.to_owned());
+        let server = Arc::new(self);
+        let mut signals = Caught::new().map_err(failed)?;
+        let listener = bind(path).map_err(failed)?;
+        let name = path.to_owned();
         thread::spawn(move || {
             for vmm in listener.incoming() {
                 let server = server.clone();

@@ -70,19 +70,26 @@ impl Request {
 
     /// Collects the buffers, and returns the header unless the chain is malformed.
     fn walk(&mut self, memory: &GuestMemoryMmap, queue: &Queue) -> Option<Header> {
-        let (mut table, mut entries) = (GuestAddress(queue.desc_table()), u64::from(queue.size()));
-        let (mut index, mut is_indirect, mut is_sound) = (u64::from(self.head), false, true);
-        let (mut header, mut filled) = ([0; size_of::<Header>()], 0);
+        let mut table = GuestAddress(queue.desc_table());
+        let mut entries = u64::from(queue.size());
+        let mut index = u64::from(self.head);
+        let mut is_indirect = false;
+        let mut is_sound = true;
+        let mut header = [0; size_of::<Header>()];
+        let mut filled = 0;
         for _ in 0..MAX_DESCRIPTORS {
             let place = table.checked_add(index * DESCRIPTOR_SIZE).filter(|_| index < entries)?;
             let descriptor: Descriptor = memory.read_obj(place).ok()?;
-            let (address, len) = (descriptor.addr(), descriptor.len() as usize);
+            let address = descriptor.addr();
+            let len = descriptor.len() as usize;
             if descriptor.refers_to_indirect_table() {
                 if is_indirect {
                     return None;
                 }
-                (table, entries, index, is_indirect) =
-                    (address, len as u64 / DESCRIPTOR_SIZE, 0, true);
+                table = address;
+                entries = len as u64 / DESCRIPTOR_SIZE;
+                index = 0;
+                is_indirect = true;
                 continue;
             }
             if descriptor.is_write_only() {

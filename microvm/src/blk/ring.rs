@@ -94,13 +94,15 @@ impl Ring {
     }
 
     pub fn give_back(&mut self, memory: &GuestMemoryMmap, request: &Request, status: Status) {
-        let (head, written) = (request.head, request.conclude(memory, status));
+        let head = request.head;
+        let written = request.conclude(memory, status);
         self.inflight.iter().for_each(|inflight| inflight.answering(head));
         if self.queue.add_used(memory, head, written).is_err() {
             self.queue.set_ready(false);
         }
         self.inflight.iter().for_each(|inflight| inflight.answered(head, self.queue.next_used()));
-        (self.is_taken[usize::from(head)], self.has_news) = (false, true);
+        self.is_taken[usize::from(head)] = false;
+        self.has_news = true;
     }
 
     /// Tells the guest of what was given back, if it wants to know.

@@ -158,7 +158,8 @@ impl Upstream {
             if let Some((link, stored)) = connected
                 && self.waiting.values().all(|waiting| waiting.ask.write_to_io(&link).is_ok())
             {
-                (self.link, self.stored) = (Some(link), stored);
+                self.link = Some(link);
+                self.stored = stored;
             }
         }
     }

@@ -45,10 +45,12 @@ pub fn work() -> Result<(), Error> {
     confine()?;
     let shared = Arc::new(Mutex::new(Device::new(Upstream::new(control)?)));
     let mut handler = BackendReqHandler::from_stream(messages, shared.clone());
-    let (mut last_request, mut is_watching) = (Instant::now(), false);
+    let mut last_request = Instant::now();
+    let mut is_watching = false;
     loop {
         let mut device = shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let (idle, was_busy) = (last_request.elapsed(), device.serve());
+        let idle = last_request.elapsed();
+        let was_busy = device.serve();
         is_watching = (is_watching || was_busy) && idle < WATCH;
         if was_busy {
             last_request = Instant::now();

@@ -29,7 +29,9 @@ pub fn build(modules: &[PathBuf]) -> Result<(File, String)> {
         };
         copy().map_err(unusable(path))
     };
-    let (own_path, mut loader, mut libraries) = (fs::read_link(OWN_FILE)?, None, Vec::new());
+    let own_path = fs::read_link(OWN_FILE)?;
+    let mut loader = None;
+    let mut libraries = Vec::new();
     for (position, (path, mapped)) in mapped_files()?.into_iter().enumerate() {
         let name = format!("/library{position}");
         if path == own_path {
@@ -61,7 +63,8 @@ fn mapped_files() -> io::Result<BTreeMap<PathBuf, u64>> {
         let mut fields = str::from_utf8(fields).ok()?.split(' ');
         let number = |text: &str| u64::from_str_radix(text, 16).ok();
         let (start, end) = fields.next()?.split_once('-')?;
-        let (is_code, offset) = (fields.next()?.contains('x'), number(fields.next()?)?);
+        let is_code = fields.next()?.contains('x');
+        let offset = number(fields.next()?)?;
         Some((
             PathBuf::from(OsStr::from_bytes(path)),
             offset + number(end)? - number(start)?,

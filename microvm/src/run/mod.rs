@@ -77,17 +77,20 @@ pub fn run(
         }
     };
     let server = blk::Server::new(image, "a microVM's root".into())?;
-    let ((disk, guests_disk), (port, guests_port)) = (UnixStream::pair()?, UnixStream::pair()?);
+    let (disk, guests_disk) = UnixStream::pair()?;
+    let (port, guests_port) = UnixStream::pair()?;
     let mut signals = Caught::new()?;
     let guest = machine.start(&scratch, guests_disk, guests_port)?;
 
     // Output waits in the guest while our reader is slow.
     let (events, received) = mpsc::sync_channel(16);
-    let (port, sender) = (Arc::new(Port::new(port.into())), events.clone());
+    let port = Arc::new(Port::new(port.into()));
+    let sender = events.clone();
     thread::spawn(move || {
         signals.0.forever().try_for_each(|signal| sender.send(Event::Signal(signal)))
     });
-    let (sender, listening) = (events.clone(), port.clone());
+    let sender = events.clone();
+    let listening = port.clone();
     thread::spawn(move || {
         while let Ok((kind, bytes)) = listening.receive() {
             _ = sender.send(Event::Message(kind, bytes));
@@ -112,7 +115,8 @@ pub fn run(
 
 /// `None` if the guest ends without a word.
 fn follow(port: &Arc<Port>, job: &Job, events: &mpsc::Receiver<Event>) -> Result<Option<u8>> {
-    let (mut is_started, (credit, credits)) = (false, mpsc::sync_channel(1));
+    let mut is_started = false;
+    let (credit, credits) = mpsc::sync_channel(1);
     let mut credits = Some(credits);
     for event in events {
         match event {

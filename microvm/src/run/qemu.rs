@@ -78,7 +78,8 @@ impl Machine {
         let kernel = self.kernel.clone().unwrap_or_default();
         let kernel = File::open(&kernel).map_err(unusable(&kernel))?;
         let (initramfs, start) = initramfs::build(&self.modules)?;
-        let (memory, cpus) = (self.memory.map_or(2048, NonZero::get), self.cpus.unwrap_or(2));
+        let memory = self.memory.map_or(2048, NonZero::get);
+        let cpus = self.cpus.unwrap_or(2);
         let processor = match self.accel.map_or_else(kvm_works, |given| given == Accelerator::Kvm) {
             true => "-accel kvm -cpu host",
             // Emulated vector and string instructions are slower than the plain code they replace.
@@ -127,7 +128,8 @@ impl Guest {
 }
 
 fn last_words(console: PipeReader) -> String {
-    let (mut console, mut line) = (BufReader::new(console), Vec::new());
+    let mut console = BufReader::new(console);
+    let mut line = Vec::new();
     let mut best = (0, "it ended without a word".to_owned());
     while std::io::Read::take(&mut console, MAX_LINE_SIZE).read_until(b'\n', &mut line).unwrap_or(0)
         > 0

@@ -35,7 +35,8 @@ fn findings(config: &Value) -> Vec<Finding> {
     let mut names = plugins.map(|(name, _)| name.as_str()).filter(|name| name.contains("lazuli"));
     let name =
         names.clone().find(|name| cri["snapshotter"] == *name).or(names.next()).unwrap_or("lazuli");
-    let (plugin, own_table) = (&config["proxy_plugins"][name], format!("[proxy_plugins.{name}]"));
+    let plugin = &config["proxy_plugins"][name];
+    let own_table = format!("[proxy_plugins.{name}]");
     let imports = match config["imports"].as_array().is_some_and(|files| !files.is_empty()) {
         true => " (imported files were not read)",
         false => "",

@@ -70,8 +70,9 @@ impl Place {
     pub fn new(cache: &Path) -> Result<Self, cache::Error> {
         cache::open_own_folder(cache)?;
         let folder = std::path::absolute(cache.join("doctor")).map_err(at(cache))?;
-        let (lock, files, target) =
-            (cache::open_own_folder(&folder)?, folder.join("files"), folder.join("mount"));
+        let lock = cache::open_own_folder(&folder)?;
+        let files = folder.join("files");
+        let target = folder.join("mount");
         let prepare = || {
             lock.lock()?;
             [&files, &target].into_iter().try_for_each(fs::create_dir_all)?;
@@ -97,7 +98,8 @@ impl Place {
         image: &Reference,
         transport: Transport,
     ) -> Result<String, Box<dyn std::error::Error>> {
-        let (reference, registry) = (image.clone(), Default::default());
+        let reference = image.clone();
+        let registry = Default::default();
         let request = OpenRequest {
             reference,
             registry,

@@ -27,7 +27,8 @@ pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
             let ([volume_size, key_size, descriptor, _flags], keys) =
                 <[u32; 4]>::read_from_prefix(body).ok()?;
             let (volume, key) = keys.split_at_checked(volume_size as usize)?;
-            let (volume, key) = (volume.strip_suffix(b"\0")?, key.get(..key_size as usize)?);
+            let volume = volume.strip_suffix(b"\0")?;
+            let key = key.get(..key_size as usize)?;
             Request::Open { volume, key, descriptor }
         }
         1 => Request::Close,

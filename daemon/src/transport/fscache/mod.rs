@@ -223,7 +223,9 @@ impl Bound {
 }
 
 fn start(server: Arc<Server>) -> io::Result<Running> {
-    let ((stopped, stop), runtime, serving) = (io::pipe()?, Handle::current(), server.clone());
+    let (stopped, stop) = io::pipe()?;
+    let runtime = Handle::current();
+    let serving = server.clone();
     let thread = std::thread::Builder::new().name("fscache".into()).spawn(move || {
         let _context = runtime.enter();
         serving.run(&stopped);

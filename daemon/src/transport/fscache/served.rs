@@ -38,7 +38,8 @@ impl Served {
     pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: Keep) -> Arc<Self> {
         let pages = session.image.bootstrap.bytes().len() as u64 / BLOCK_SIZE;
         let bootstrap = KernelFile::new(names.fsid.clone(), pages as u32);
-        let (mut starting, prefetching) = (JoinSet::new(), session.clone());
+        let mut starting = JoinSet::new();
+        let prefetching = session.clone();
         starting.spawn(async move {
             // Until the kernel opens the blobs, nothing can be stored, nor is it known what is there.
             _ = prefetching.image.attached().await;
@@ -58,7 +59,8 @@ impl Served {
     /// The kernel shares a blob's file between all mounts whose device slots have the same tag. An
     /// image may claim any blob id, so the tags are replaced with the keys of its stores.
     pub(super) fn write_bootstrap(&self) -> io::Result<()> {
-        let (image, file) = (&self.session.image, &self.bootstrap);
+        let image = &self.session.image;
+        let file = &self.bootstrap;
         let pieces =
             image.bootstrap.bytes().chunks(BOOTSTRAP_PIECE_PAGES as usize * BLOCK_SIZE as usize);
         for (first, piece) in (0..).step_by(BOOTSTRAP_PIECE_PAGES as usize).zip(pieces) {

@@ -152,7 +152,8 @@ impl Server {
     }
 
     fn cull(&self) -> JoinHandle<()> {
-        let (cache, device) = (self.cache.clone(), self.device.clone());
+        let cache = self.cache.clone();
+        let device = self.device.clone();
         spawn_blocking(move || {
             let has_room = || cache.free_percent() > FREE_PERCENT_AFTER_CULL;
             match cache.evict(Some(&device), has_room) {

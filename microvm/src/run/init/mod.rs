@@ -100,12 +100,15 @@ fn spawn(process: &Process) -> io::Result<Child> {
 
 /// Returns the command's exit code, once every process is gone and its output has been passed on.
 fn attend(port: &Arc<Port>, mut child: Child) -> io::Result<u8> {
-    let (pid, closed) = (Pid::from_child(&child), Arc::new(AtomicU8::new(0)));
+    let pid = Pid::from_child(&child);
+    let closed = Arc::new(AtomicU8::new(0));
     port.send(Kind::WantsInput, &[])?;
     let (input, chunks) = mpsc::channel();
-    let (asking, stdin) = (port.clone(), child.stdin.take());
+    let asking = port.clone();
+    let stdin = child.stdin.take();
     thread::spawn(move || stdin.map(|stdin| feed(&asking, stdin, &chunks)));
-    let (listening, closing) = (port.clone(), closed.clone());
+    let listening = port.clone();
+    let closing = closed.clone();
     thread::spawn(move || {
         while let Ok((kind, bytes)) = listening.receive() {
             match (kind, &bytes[..]) {

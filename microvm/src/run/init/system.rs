@@ -114,7 +114,9 @@ pub fn enter_image() -> Result<File> {
 
 fn raise_loopback() -> rustix::io::Result<usize> {
     let socket = rustix::net::socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
-    let (len, loopback, up) = (32u32, 1, libc::IFF_UP as u32);
+    let len = 32u32;
+    let loopback = 1;
+    let up = libc::IFF_UP as u32;
     let kind = [libc::RTM_NEWLINK, libc::NLM_F_REQUEST as u16];
     // An nlmsghdr, and an ifinfomsg.
     let body = [0, 0, 0, loopback, up, up];
