@@ -19,12 +19,14 @@ use crate::{Error, Result};
 pub(super) const ATTEMPTS: usize = 20;
 const MAX_LOG_SIZE: u64 = 16 << 20;
 
+/// A connection to the daemon of one cache folder.
 pub struct Client {
     pub(super) connection: Connection,
     pub(super) cache: PathBuf,
 }
 
 impl Client {
+    /// Connects to the folder's daemon, which is started if none runs.
     pub fn connect(cache: &Path) -> Result<Self> {
         let folder = open_own_folder(cache)?;
         for _ in 0..ATTEMPTS {
@@ -37,13 +39,13 @@ impl Client {
         Err(Error::Start(cache.into(), io::Error::other("it exits at once; see daemon.log there")))
     }
 
-    /// Starts no daemon.
+    /// Connects to the folder's daemon if one of this version runs, and starts none.
     pub fn connect_if_running(cache: &Path) -> Option<Self> {
         let client = Self::greet(cache, &File::open(cache).ok()?).ok()?;
         client.filter(|client| client.connection.hello.version == VERSION)
     }
 
-    /// Takes a daemon of any version.
+    /// Connects to a daemon of any version.
     fn greet(cache: &Path, folder: &File) -> Result<Option<Self>> {
         let connection =
             Connection::open(folder).map_err(|error| Error::Start(cache.into(), error))?;
@@ -62,7 +64,7 @@ impl Client {
         self.connection.ask_with(request, descriptor)?.map_err(Error::Refused)
     }
 
-    /// For a request that depends on no earlier one.
+    /// Asks the next daemon if this one is lost, so the request must depend on no earlier one.
     pub(super) fn insist<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
         for _ in 1..ATTEMPTS {
             match self.ask(request) {
@@ -73,14 +75,17 @@ impl Client {
         self.ask(request)
     }
 
+    /// Describes the daemon, its mounts and its images.
     pub fn status(&mut self) -> Result<Status> {
         self.insist(&Request::Status)
     }
 
+    /// Tells the daemon that the mount at `path` is gone.
     pub fn unmounted(&self, path: PathBuf) -> Result<()> {
         self.ask(&Request::Unmounted(path))
     }
 
+    /// Lists both stores, with the images that use each entry.
     pub fn list_cache(&mut self) -> Result<Listing> {
         self.insist(&Request::ListCache)
     }
@@ -95,7 +100,7 @@ impl Client {
         self.insist(&Request::RemovePulled(image.clone()))
     }
 
-    /// Forgets what is damaged.
+    /// Checks the cache against its digests, and makes it forget what is damaged.
     pub fn verify_cache(&mut self) -> Result<Verdict> {
         self.insist(&Request::VerifyCache)
     }

@@ -13,6 +13,7 @@ use rustix::process::{WaitOptions, waitpid};
 use crate::mount::context::attach;
 use crate::sys;
 
+/// Why a mount's owners cannot be shifted.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot make a user namespace with these ranges, which must not overlap")]

@@ -16,7 +16,7 @@ use lazuli_protocol::{FscacheNames, Mount, Opened, Request, Transport, View};
 /// The daemon keeps the image open until this is dropped, and after that while it serves a mount of it.
 pub struct OpenImage {
     client: Client,
-    /// By digest, because a tag may move.
+    /// This names the image by digest, because a tag may move.
     request: OpenRequest,
     transport: Transport,
     pub info: Summary,
@@ -57,12 +57,13 @@ impl OpenImage {
         self.client.ask_with(&Request::Serve(view), device)
     }
 
-    /// A socket on which the daemon speaks [`lazuli_engine::disk::link`].
+    /// Returns a socket on which the daemon speaks [`lazuli_engine::disk::wire`].
     pub fn new_link(&self, purpose: Purpose) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         self.client.ask_with(&Request::Link(purpose), theirs).map(|()| ours)
     }
 
+    /// Has the daemon list a mount of this image.
     pub fn mounted(&self, mount: Mount) -> Result<()> {
         self.client.ask(&Request::Mounted(mount))
     }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-/// A child that has exited at once. Its new user namespace lasts until it is waited for.
+/// Starts a child that exits at once. Its new user namespace lasts until it is waited for.
 pub fn child_in_user_namespace() -> io::Result<rustix::process::Pid> {
     // SAFETY: like fork, this copies the process, and the copy does nothing but exit.
     let pid = unsafe {
@@ -69,6 +69,7 @@ pub fn free_loop_device(control: &File) -> io::Result<u32> {
     number.try_into().map_err(|_| io::Error::last_os_error())
 }
 
+/// Binds a free loop device to `backing`, with the `LO_FLAGS_*` of `flags`.
 pub fn configure_loop_device(
     device: &File,
     backing: &File,

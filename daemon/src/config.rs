@@ -9,9 +9,11 @@ use lazuli_engine::cache::Limit;
 use lazuli_registry::{CredentialProviders, Options};
 use serde::{Deserialize, Serialize};
 
+/// A daemon in the foreground reads this file if it exists.
 pub const DEFAULT_PATH: &str = "/etc/lazuli/config.toml";
 const MAX_SIZE: u64 = 1 << 20;
 
+/// Why the configuration cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}", .0.display())]
@@ -22,6 +24,7 @@ pub enum Error {
     Relative(PathBuf, PathBuf),
 }
 
+/// The whole file. Each field is one of its tables.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -32,6 +35,7 @@ pub struct Config {
     pub snapshotter: lazuli_snapshotter::Settings,
 }
 
+/// Where the cache is, and how large it may grow.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cache {
@@ -39,6 +43,7 @@ pub struct Cache {
     pub limit: Limit,
 }
 
+/// What the daemon writes to standard error.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
@@ -64,6 +69,7 @@ pub enum Format {
     Json,
 }
 
+/// Where /metrics and /healthz are served, if anywhere.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Metrics {
@@ -81,6 +87,7 @@ pub struct Registry {
 }
 
 impl Config {
+    /// Reads and checks the file at `path`.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let read = || {
             let text = io::read_to_string(std::fs::File::open(path)?.take(MAX_SIZE))?;
@@ -109,6 +116,7 @@ impl Config {
 }
 
 impl Registry {
+    /// The registry client's options, with containerd's usual folders of hosts.
     pub fn options(&self) -> Options {
         let usual = Options::from_env();
         Options {

@@ -60,6 +60,7 @@ pub fn adopt_cachefiles_descriptor(number: u32) -> OwnedFd {
 
 const CACHEFILES_IOC_READ_COMPLETE: libc::Ioctl = libc::_IOW::<libc::c_int>(0x98, 1);
 
+/// Tells the kernel that the READ with this id is over, whether or not its data is there.
 pub fn complete_cachefiles_read(object: &OwnedFd, request: u32) -> io::Result<()> {
     let request = libc::c_ulong::from(request);
     // SAFETY: this request takes its argument by value.

@@ -12,7 +12,7 @@ use lazuli_engine::{Holder, Progress};
 use tempfile::NamedTempFile;
 
 const SECTOR_SIZE: u64 = 512;
-/// What the descriptor's type allows.
+/// The descriptor's type allows no larger extent.
 const MAX_EXTENT_SIZE: u64 = (2 << 30) - (1 << 20);
 /// A VMM opens a file for each, and QEMU reads at most 1 MiB of descriptor.
 const MAX_EXTENTS: usize = 1500;
@@ -20,6 +20,7 @@ const MAX_EXTENTS: usize = 1500;
 const MAX_FOLDER_LEN: usize = 500;
 const ZEROS: &str = "zeros";
 
+/// Why a disk file cannot be made.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{} exists; remove it, or choose another name", .0.display())]
@@ -45,6 +46,7 @@ pub(crate) struct NewFile<'a> {
 }
 
 impl<'a> NewFile<'a> {
+    /// Fails if `path` exists.
     pub fn begin(path: &'a Path) -> Result<Self> {
         if path.symlink_metadata().is_ok() {
             return Err(Error::Exists(path.into()));
@@ -53,10 +55,12 @@ impl<'a> NewFile<'a> {
         Ok(Self { path, unfinished: unfinished.map_err(writing(path))? })
     }
 
+    /// The file, which has a temporary name so far.
     pub fn file(&self) -> &File {
         self.unfinished.as_file()
     }
 
+    /// Gives the file its name.
     pub fn finish(self) -> Result<File> {
         self.unfinished.persist_noclobber(self.path).map_err(|e| writing(self.path)(e.error))
     }
@@ -66,7 +70,7 @@ fn writing(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |error| Error::Write(path.into(), error)
 }
 
-/// After this, what is not stored is zeros.
+/// Pulls the image. After that, whatever is not stored is zeros.
 fn pull(image: &mut dyn Holder, mut report: impl FnMut(Progress)) -> Result<Stored> {
     let pulled = image.pull(&mut report).map_err(Error::Pull)?;
     let stored =
@@ -129,7 +133,7 @@ pub fn write_vmdk(image: &mut dyn Holder, path: &Path, report: impl FnMut(Progre
 
 #[derive(Debug, PartialEq, Eq)]
 struct Extent {
-    /// `None` for zeros.
+    /// An extent of zeros has no part.
     part: Option<usize>,
     offset: u64,
     len: u64,

@@ -5,9 +5,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// The kernel's limit.
+/// The kernel takes no more ranges than this.
 const MAX_RANGES: usize = 340;
 
+/// `count` ids from `container` on, which the host sees from `host` on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Range {
     pub container: u32,
@@ -41,7 +42,7 @@ impl FromStr for Ranges {
     }
 }
 
-/// As /proc/PID/uid_map takes them.
+/// Writes the ranges as /proc/PID/uid_map takes them.
 impl fmt::Display for Ranges {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|Range { container, host, count }| {
@@ -58,6 +59,7 @@ impl Ranges {
     }
 }
 
+/// The ranges of users and of groups.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMap {
     pub uids: Ranges,
@@ -76,6 +78,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    /// Gives `None` if neither flag is set. One that is missing takes the other's ranges.
     pub fn idmap(&self) -> Option<IdMap> {
         let uids = self.uidmap.as_ref();
         let gids = self.gidmap.as_ref();
@@ -84,7 +87,7 @@ impl Arguments {
 }
 
 impl IdMap {
-    /// An owner that no range covers becomes the container's root.
+    /// Maps an owner to the host's ids. An owner that no range covers becomes the container's root.
     pub fn on_host(&self, (uid, gid): (u32, u32)) -> (u32, u32) {
         let map = |ranges: &Ranges, id| ranges.on_host(id).or(ranges.on_host(0)).unwrap_or(id);
         (map(&self.uids, uid), map(&self.gids, gid))

@@ -20,7 +20,7 @@ pub const TREE: &str = "fs";
 /// Kata accepts a disk under no other name.
 pub const DISK: &str = "layer.erofs";
 
-/// Each begins by clearing the folder that it is given.
+/// What the child is to do. Each job begins by clearing the folder that it is given.
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     Image {
@@ -36,6 +36,7 @@ pub enum Job {
     Clear,
 }
 
+/// How an image is mounted.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Form {
     Tree(Transport),

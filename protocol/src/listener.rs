@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-/// Takes over the socket of a server that is gone, and replaces nothing else.
+/// Listens on `path`. It takes over the socket of a server that is gone, and replaces nothing else.
 pub fn bind(path: &Path) -> io::Result<UnixListener> {
     let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
     let is_refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;

@@ -11,48 +11,51 @@ use serde::{Deserialize, Serialize};
 /// This is raised with every change to a message. [`Hello`], `Upgrade` and `HandOver` never change.
 pub const VERSION: u32 = 2;
 
-/// Each answer is a `Result<T, String>`, with the `T` named here.
+/// What a client asks. Each answer is an [`crate::Answer`] of the type that is named here.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// No answer but a refusal: the daemon becomes this binary, and keeps its pid.
+    /// Makes the daemon become this binary under the same pid. Only a refusal is answered.
     Upgrade(PathBuf),
-    /// No answer but a refusal: the daemon exits, and this process gets its keeper on the socket that follows.
+    /// Makes the daemon exit, and gives this process its keeper on the socket that follows. Only a
+    /// refusal is answered.
     HandOver(u32),
-    /// [`crate::Status`].
+    /// Gives a [`crate::Status`].
     Status,
-    /// [`Opened`], in the store of the transport that is to serve it.
+    /// Opens an image in the store of the transport that is to serve it. Gives [`Opened`].
     Open(Box<OpenRequest>, Transport),
-    /// [`Listing`].
+    /// Gives a [`Listing`].
     ListCache,
-    /// A list of [`Entry`], which were removed.
+    /// Removes what is not in use, and gives a list of that.
     PruneCache,
-    /// A list of [`Entry`], which were removed with this pulled image.
+    /// Stops keeping a pulled image, and gives a list of what was removed with it.
     RemovePulled(Reference),
-    /// [`lazuli_engine::cache::Verdict`].
+    /// Gives a [`lazuli_engine::cache::Verdict`].
     VerifyCache,
-    /// `()`. The descriptor of a mounted /dev/fuse follows the request.
+    /// Serves the mounted /dev/fuse whose descriptor follows the request. Gives `()`.
     Serve(View),
-    /// `()`. A socket follows the request, on which the daemon speaks [`lazuli_engine::disk::link`].
+    /// Speaks [`lazuli_engine::disk::wire`] on the socket that follows the request. Gives `()`.
     Link(Purpose),
-    /// `()`.
+    /// Lists a mount of the open image. Gives `()`.
     Mounted(Mount),
-    /// `()`.
+    /// Stops listing the mount at this path. Gives `()`.
     Unmounted(PathBuf),
-    /// `Progress`, until one is `done`. With `keep`, the image is then safe from eviction.
+    /// Gives `Progress` until one is `done`. With `keep`, the image is then safe from eviction.
     Pull { keep: bool },
-    /// A `Trace` of what the pack holds.
+    /// Gives a `Trace` of what the pack holds.
     PackContents,
-    /// A `Trace` of what this connection's mount read, or with `all`, every mount of the image.
+    /// Gives a `Trace` of what this connection's mount read, or with `all`, every mount of the
+    /// image.
     Trace { all: bool },
 }
 
-/// The daemon's first words.
+/// The daemon sends this first on each connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u32,
     pub pid: u32,
 }
 
+/// The answer to [`Request::Open`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Opened {
     pub summary: Summary,
@@ -60,11 +63,12 @@ pub struct Opened {
     pub fscache: Result<FscacheNames, String>,
 }
 
+/// A mount as its maker describes it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mount {
     pub path: PathBuf,
     pub transport: Transport,
-    /// Why this transport.
+    /// This says why the transport was chosen.
     pub reason: String,
     /// `MAJOR:MINOR`, by which the mount is told from a later one at the same path.
     pub device: String,

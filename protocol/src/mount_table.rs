@@ -6,6 +6,7 @@ use std::path::Path;
 
 use crate::Mount;
 
+/// One line of a mountinfo file.
 #[derive(Debug)]
 pub struct Entry {
     pub device: String,
@@ -13,7 +14,7 @@ pub struct Entry {
     pub filesystem: String,
 }
 
-/// In the order of mounting, as the calling thread sees them.
+/// Lists the mounts that the calling thread sees, in the order of mounting.
 pub fn read() -> io::Result<Vec<Entry>> {
     of_thread("/proc/thread-self".as_ref())
 }
@@ -48,6 +49,7 @@ impl Entry {
         path.as_os_str().as_bytes().iter().flat_map(escape).eq(self.escaped_path.iter().copied())
     }
 
+    /// Whether this is that very mount, and not a later one at its path.
     pub fn is(&self, mount: &Mount) -> bool {
         self.device == mount.device && self.is_at(&mount.path)
     }

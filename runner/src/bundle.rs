@@ -21,7 +21,8 @@ const OPEN_ROOTFS: &str = "/run/lazuli-rootfs";
 /// Files of the host's /etc, of which the container gets copies that it may change.
 pub const HOST_FILES: [&str; 3] = ["resolv.conf", "hosts", "hostname"];
 
-/// Removed when dropped. Its lock tells [`sweep`] that it is in use.
+/// A container's folder, which is removed when this is dropped. Its lock tells [`sweep`] that it is
+/// in use.
 #[derive(Debug)]
 pub struct Bundle {
     dir: TempDir,
@@ -35,6 +36,7 @@ pub fn rootfs(idmap: Option<&IdMap>) -> &'static str {
 }
 
 impl Bundle {
+    /// Makes a folder in `scratch` with all that runc needs but the overlay.
     pub fn create(
         scratch: &Path,
         image_root: &Path,
@@ -70,7 +72,7 @@ impl Bundle {
     }
 
     fn create_locked(scratch: &Path) -> io::Result<Self> {
-        // Keeps a sweep from seeing the folder before it is locked.
+        // This lock keeps a sweep from seeing the folder before it is locked itself.
         let creating = File::open(scratch)?;
         creating.lock_shared()?;
         let dir = tempfile::Builder::new()
@@ -83,24 +85,28 @@ impl Bundle {
         Ok(Self { dir, idmap: None, _lock: lock })
     }
 
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         self.dir.path()
     }
 
+    /// Where the overlay goes, seen from the folder.
     pub fn rootfs(&self) -> &'static str {
         rootfs(self.idmap.as_ref())
     }
 
-    /// Holds the container's PID, as runc sees it, once its command has started.
+    /// This file holds the container's PID, as runc sees it, once its command has started.
     pub fn pid_file(&self) -> PathBuf {
         self.path().join("pid")
     }
 
+    /// runc writes its errors to this file.
     pub fn log_file(&self) -> PathBuf {
         self.path().join("log")
     }
 
-    /// Changes the working directory, so that no path needs escaping in the mount options.
+    /// Mounts the container's root. It changes the working directory, so that no path needs
+    /// escaping.
     pub fn mount_overlay(&self) -> super::Result<()> {
         let failed = |error| Error::Overlay(self.path().into(), error);
         std::env::set_current_dir(self.path()).map_err(failed)?;
@@ -114,6 +120,7 @@ impl Bundle {
         mounted.map_err(|error| failed(error.into()))
     }
 
+    /// The command that runs the container in the foreground.
     pub fn runc_run(&self) -> Command {
         runc(self.path(), &["run", "--pid-file", "pid"])
     }

@@ -13,6 +13,7 @@ use serde::Deserialize;
 const DEFAULT_DIRS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
+/// Why a `--device` cannot be added.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0:?} is neither a path in /dev nor a CDI name such as nvidia.com/gpu=all")]
@@ -57,6 +58,7 @@ pub struct Edits {
     pub additional_gids: Vec<u32>,
 }
 
+/// A device node, as a CDI file gives it.
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {
@@ -71,6 +73,7 @@ pub struct Node {
     pub permissions: Option<String>,
 }
 
+/// A mount, as a CDI file gives it.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
@@ -80,6 +83,7 @@ pub struct Mount {
     pub options: Option<Vec<String>>,
 }
 
+/// A hook, with the name of the moment at which it runs.
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NamedHook {

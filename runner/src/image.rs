@@ -8,7 +8,8 @@ use lazuli_engine::cache::create_private_folder;
 
 use crate::{Error, Outcome, Result, Settings, Until};
 
-/// The mount vanishes with the calling thread, which stays in a mount namespace of its own.
+/// Mounts the image and runs a container on it. The calling thread stays in a mount namespace of
+/// its own, with which the mount vanishes.
 pub fn run_image(
     image: &mut OpenImage,
     cache: &Path,

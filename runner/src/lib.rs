@@ -26,6 +26,7 @@ pub use self::image::run_image;
 pub use self::settings::{Settings, Until, Volume};
 pub use self::signals::{Caught, ENDING};
 
+/// Why a container cannot be run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("running a container needs root; try again with sudo")]
@@ -99,7 +100,7 @@ pub fn run(
     require_root()?;
     let image_root = image_root.canonicalize().map_err(|e| Error::Root(image_root.into(), e))?;
     let spec = spec::build(&image_root, &config.config().clone().unwrap_or_default(), settings)?;
-    // Caught before there is anything to clean up, and until that is done.
+    // Signals are caught before there is anything to clean up, and until that is done.
     let mut signals = signals::Caught::new().map_err(Error::Runc)?;
     let bundle = Bundle::create(scratch, &image_root, &spec, settings.ids.idmap())
         .map_err(|e| Error::Scratch(scratch.into(), e))?;

@@ -22,6 +22,7 @@ static RUNNING: Mutex<Option<(usize, Arc<AtomicBool>)>> = Mutex::new(None);
 pub struct Caught(pub Signals);
 
 impl Caught {
+    /// Begins to catch signals. SIGHUP stays ignored under nohup.
     pub fn new() -> io::Result<Self> {
         let mut running = RUNNING.lock();
         let nohup = in_mask(Path::new("/proc/self"), &["SigIgn"], SIGHUP);

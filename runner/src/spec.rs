@@ -33,6 +33,7 @@ const CAPABILITIES: [Capability; 14] = [
 /// What Docker masks beyond oci-spec's list.
 const ALSO_MASKED: [&str; 2] = ["/proc/interrupts", "/sys/devices/virtual/powercap"];
 
+/// Makes runc's config.json for a container on `image_root`.
 pub fn build(image_root: &Path, image: &Config, settings: &Settings) -> Result<Spec> {
     let edits = devices::edits(&settings.devices, &settings.cdi_dirs)?;
     let process = process(image_root, image, settings, &edits)?;
@@ -73,6 +74,7 @@ fn add_user_namespace(spec: &mut Spec, idmap: &IdMap) {
     }
 }
 
+/// Decides the command, its user, its environment and its capabilities.
 pub fn process(
     root: &Path,
     image: &Config,

@@ -34,6 +34,7 @@ struct Runc {
     handle: OwnedFd,
 }
 
+/// Runs the bundle's container until it exits, a signal ends it, or `until` is met.
 pub fn run(bundle: &Bundle, until: &Until, caught: &mut Caught) -> Result<Outcome> {
     if let Some(port) = until.port.filter(|&port| is_open(port)) {
         return Err(Error::PortInUse(port));
@@ -71,7 +72,7 @@ pub fn run(bundle: &Bundle, until: &Until, caught: &mut Caught) -> Result<Outcom
     Ok(imposed.unwrap_or_else(|| if seen { Outcome::Stopped } else { exited(bundle, status) }))
 }
 
-/// Needs a thread of its own, which it leaves unfit for anything else.
+/// Runs runc to its end. It needs a thread of its own, which it leaves unfit for anything else.
 fn host_runc(
     bundle: &Bundle,
     pipes: Option<(PipeWriter, PipeWriter)>,
@@ -154,7 +155,8 @@ impl Runc {
         }
     }
 
-    /// Spares runc if it can, which then passes on the last output and restores the terminal.
+    /// Kills the container, and spares runc if it can. That then passes on the last output and
+    /// restores the terminal.
     fn kill_container(&self, bundle: &Bundle) {
         match self.container(bundle).map(File::open) {
             Some(Ok(first)) => _ = pidfd_send_signal(first, Signal::KILL),

@@ -11,7 +11,8 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{self, PidfdFlags, Signal};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-/// Also gives the thread a working directory of its own. The host's mounts still propagate in.
+/// Moves the thread into a new mount namespace, with a working directory of its own. The host's
+/// mounts still propagate in.
 pub fn enter_mount_namespace() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }?;

@@ -9,6 +9,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 
+/// Why the container's user cannot be found.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read the image's {0}")]
@@ -19,12 +20,13 @@ pub enum Error {
     UnknownGroup(String),
 }
 
+/// Whom the command runs as.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
-    /// Unknown if /etc/passwd was not needed or lacks the user; runc then supplies one.
+    /// This is unknown if /etc/passwd was not needed or lacks the user; runc then supplies one.
     pub home: Option<String>,
 }
 
@@ -88,7 +90,7 @@ fn read_table(root: &Path, path: &'static str) -> Result<String, Error> {
 }
 
 fn read_in_root(root: &Path, path: &str) -> io::Result<Vec<u8>> {
-    // O_PATH, because merely opening a device or a pipe has effects.
+    // The first open uses O_PATH, because merely opening a device or a pipe has effects.
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let root = File::open(root)?;

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use prost::{Enumeration, Message};
 use serde::{Deserialize, Serialize};
 
+/// Each method's path begins with this.
 pub const SERVICE: &str = "/containerd.services.snapshots.v1.Snapshots/";
 
 pub type Labels = BTreeMap<String, String>;
 
-/// Of Prepare and View. Mounts, Remove, Stat and Usage send only the first two fields.
+/// The request of Prepare and View. Mounts, Remove, Stat and Usage send only the first two fields.
 #[derive(Clone, PartialEq, Message)]
 pub struct KeyRequest {
     #[prost(string, tag = "1")]
@@ -117,6 +118,7 @@ pub struct Timestamp {
 }
 
 impl Timestamp {
+    /// The system's time.
     pub fn now() -> Self {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self { seconds: now.as_secs().cast_signed(), nanos: now.subsec_nanos().cast_signed() }

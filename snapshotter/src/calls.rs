@@ -45,7 +45,7 @@ impl Snapshotter {
         if let Some(idmap) = overlay::idmap(&record)? {
             owner = idmap.on_host(owner);
         }
-        // Taken now, so that no later snapshot finds what a failure leaves here.
+        // The id is taken now, so that no later snapshot finds what a failure leaves here.
         store.next_id += 1;
         let folder = self.folder(record.id);
         let files = self.files(record.id);

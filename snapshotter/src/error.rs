@@ -7,6 +7,7 @@ use tonic::{Code, Status};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// The message goes to containerd, and from there to the user.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("snapshot {0:?} does not exist")]
@@ -39,6 +40,7 @@ pub enum Error {
     Database(PathBuf, #[source] Box<dyn std::error::Error + Send + Sync>),
 }
 
+/// Names the file that an error is about.
 pub fn at(path: &Path) -> impl FnOnce(io::Error) -> Error + '_ {
     move |error| Error::Io(path.into(), error)
 }

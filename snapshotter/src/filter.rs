@@ -5,11 +5,11 @@ use regex::Regex;
 use super::api::Info;
 use super::{Error, Result};
 
-/// Any one must hold, and of each, every term.
+/// A snapshot passes if all the terms of any one filter hold.
 pub struct Filters(Vec<Vec<Term>>);
 
 struct Term {
-    /// Such as `name`, or `labels.a.b`.
+    /// This is `name`, for example, or `labels.a.b`.
     field: String,
     test: Test,
 }
@@ -61,6 +61,7 @@ fn parse(mut rest: &str) -> Option<Vec<Term>> {
 }
 
 impl Filters {
+    /// Fails on the first text that is no filter.
     pub fn parse(texts: &[String]) -> Result<Self> {
         let filter = |text: &String| {
             parse(text).ok_or_else(|| Error::Invalid(format!("{text:?} is no filter")))
@@ -68,6 +69,7 @@ impl Filters {
         texts.iter().map(filter).collect::<Result<_>>().map(Self)
     }
 
+    /// Whether the snapshot passes. With no filter, all do.
     pub fn accept(&self, info: &Info) -> bool {
         self.0.is_empty() || self.0.iter().any(|terms| terms.iter().all(|term| term.holds(info)))
     }

@@ -17,7 +17,7 @@ use super::vault::{Loan, Vault};
 
 const DEFAULT_CONTAINERD: &str = "/run/containerd/containerd.sock";
 const SERVICES: [&str; 2] = ["/runtime.v1.ImageService/", "/runtime.v1alpha2.ImageService/"];
-/// kubelet's own limit.
+/// kubelet has the same limit.
 const MAX_REQUEST_SIZE: usize = 16 << 20;
 /// A flag for compression, and the message's length.
 const FRAME_HEADER_SIZE: usize = 5;

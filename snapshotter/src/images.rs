@@ -21,12 +21,13 @@ use super::{Error, Host, IMAGES, MAPPED, Result, Snapshotter};
 /// If none does within this time it is unmounted, before the fill of the rest would begin.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// By folder. A site's lock is held while it is mounted or unmounted.
+/// The key is the folder's path. A folder's lock is held while it is mounted or unmounted.
 pub type Sites = Mutex<HashMap<PathBuf, Arc<Mutex<Site>>>>;
 
+/// The state of one folder in which a child job has mounted something.
 #[derive(Default)]
 pub struct Site {
-    /// While it is mounted.
+    /// This is set while the folder is mounted.
     last_wanted: Option<Instant>,
     image: Option<LazyImage>,
 }
@@ -74,7 +75,7 @@ impl Snapshotter {
         self.root.join(IMAGES).join(&blake3::hash(name.as_bytes()).to_hex()[..32])
     }
 
-    /// Its failure is left for the bootstrap's layer to report.
+    /// Begins to mount the image. A failure is left for the bootstrap's layer to report.
     pub(super) fn mount_image_early(self: &Arc<Self>, plugin: &str, reference: Reference) {
         if !self.site(&self.image_folder(plugin, &reference)).is_locked() {
             let snapshotter = self.clone();
@@ -159,7 +160,7 @@ impl Snapshotter {
         Ok(targets)
     }
 
-    /// The sites that open snapshots stand on.
+    /// Lists the mount folders that open snapshots stand on.
     fn sites_in_use(&self, store: &Store) -> Vec<PathBuf> {
         let open = store.records.values().filter(|record| record.kind != Kind::Committed);
         let sites = |record: &Record| {
@@ -170,7 +171,7 @@ impl Snapshotter {
         open.flat_map(sites).collect()
     }
 
-    /// Returns whether some are left for later.
+    /// Unmounts what no snapshot uses, and returns whether some of that is left for later.
     pub(super) fn unmount_unused(&self) -> bool {
         let in_use = self.sites_in_use(&self.store.lock());
         let mut is_pending = false;

@@ -21,12 +21,14 @@ const IMAGE: &str = "containerd.io/snapshot/cri.image-ref";
 const MANIFEST: &str = "containerd.io/snapshot/cri.manifest-digest";
 const LAYER: &str = "containerd.io/snapshot/cri.layer-digest";
 
-/// Labels cannot tell, because a pod's annotations become its containers' labels.
+/// Whether the key is that of a layer. Labels cannot tell, because a pod's annotations become its
+/// containers' labels.
 /// A key is `NAMESPACE/NUMBER/NAME`.
 pub fn is_being_unpacked(key: &str) -> bool {
     key.splitn(3, '/').last().is_some_and(|name| name.starts_with("extract-"))
 }
 
+/// The chain id under which containerd files the snapshot.
 pub fn chain_id(record: &Record) -> &str {
     let from_name = || record.name.rsplit('/').next().unwrap_or_default();
     record.labels.get(CHAIN_ID).map_or_else(from_name, String::as_str)

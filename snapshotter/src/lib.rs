@@ -42,6 +42,7 @@ const IMAGES: &str = "images";
 const MAPPED: &str = "mapped";
 const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A running snapshotter. It lasts as long as its process.
 pub struct Snapshotter {
     host: Arc<dyn Host>,
     root: PathBuf,
@@ -52,7 +53,7 @@ pub struct Snapshotter {
     vault: Vault,
     /// A pulled image's metadata is never evicted.
     pins: Mutex<HashMap<u64, Vec<Pin>>>,
-    /// Takes the cache files of images that were removed, or none just to ask for a sweep.
+    /// This takes the cache files of images that were removed, or none just to ask for a sweep.
     sweeper: mpsc::Sender<Vec<PathBuf>>,
 }
 
@@ -112,14 +113,17 @@ impl Snapshotter {
         Ok(Some(snapshotter))
     }
 
+    /// The lazy images that containerd has pulled.
     pub fn images(&self) -> Vec<LazyImage> {
         self.store.lock().images().cloned().collect()
     }
 
+    /// Whether the image was pulled with a secret that is gone now.
     pub fn lacks_secret(&self, image: &LazyImage) -> bool {
         image.had_secret && !self.vault.covers(&image.reference)
     }
 
+    /// The number of snapshots.
     pub fn count(&self) -> u64 {
         self.store.lock().records.len() as u64
     }

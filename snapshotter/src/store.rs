@@ -11,17 +11,19 @@ use serde::{Deserialize, Serialize};
 use super::api::{Info, Kind, Labels, Timestamp, Usage};
 use super::{Error, Result};
 
+/// The version of the database's format.
 pub const VERSION: u64 = 1;
-/// JSON, by id.
+/// This table has each record as JSON, under its id.
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records");
 const NUMBERS: TableDefinition<&str, u64> = TableDefinition::new("numbers");
 const DATABASE_CACHE_SIZE: usize = 1 << 20;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
+/// One snapshot, as the database stores it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
-    /// Names its folder, and is never used again.
+    /// The id names the snapshot's folder, and is never used again.
     pub id: u64,
     /// containerd's name for this snapshotter. Each name has snapshots of its own.
     pub plugin: String,
@@ -32,10 +34,11 @@ pub struct Record {
     pub created: Timestamp,
     pub updated: Timestamp,
     pub content: Content,
-    /// Once committed.
+    /// This is known once the snapshot is committed.
     pub usage: Usage,
 }
 
+/// Where a snapshot's files come from.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Content {
     /// Its folder is a layer of an overlay.
@@ -46,16 +49,17 @@ pub enum Content {
     Lazy(Box<LazyImage>),
 }
 
+/// An image that was pulled without its data.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LazyImage {
-    /// As it was pulled.
+    /// This is the name that it was pulled by.
     pub name: String,
-    /// By its manifest's digest.
+    /// This names it by its manifest's digest.
     pub reference: Reference,
     pub bootstrap: PathBuf,
-    /// In the cache, with the bootstrap.
+    /// These are all of its files in the cache, the bootstrap included.
     pub files: Vec<PathBuf>,
-    /// Those of them that it needs to open without its registry.
+    /// It needs these of its files to open without its registry.
     #[serde(default)]
     pub metadata: Vec<PathBuf>,
     pub root_owner: (u32, u32),
@@ -70,6 +74,7 @@ impl LazyImage {
 }
 
 impl Record {
+    /// The lazy image whose bootstrap this snapshot is.
     pub fn image(&self) -> Option<&LazyImage> {
         match &self.content {
             Content::Lazy(image) => Some(image),
@@ -78,9 +83,10 @@ impl Record {
     }
 }
 
+/// All snapshots. The snapshotter's lock around it is never held while anything is mounted.
 pub struct Store {
     path: PathBuf,
-    /// Closed after a failure, since it would refuse all further changes.
+    /// The database is closed after a failure, since it would refuse all further changes.
     database: Option<Database>,
     pub failure: Option<String>,
     pub records: BTreeMap<u64, Record>,
@@ -93,6 +99,7 @@ fn open_database(path: &Path) -> std::result::Result<Database, Cause> {
 }
 
 impl Store {
+    /// Opens or creates the database, and refuses a newer format.
     pub fn open(path: &Path) -> Result<Self> {
         let mut store = Self {
             path: path.into(),
@@ -125,11 +132,13 @@ impl Store {
         Ok(())
     }
 
+    /// Finds a snapshot by containerd's name for it.
     pub fn get(&self, plugin: &str, name: &str) -> Result<&Record> {
         let id = self.ids.get(&(plugin.into(), name.into()));
         id.and_then(|id| self.records.get(id)).ok_or_else(|| Error::NotFound(name.into()))
     }
 
+    /// Fails unless a new snapshot may have this name.
     pub fn check_is_free(&self, plugin: &str, name: &str) -> Result<()> {
         match self.get(plugin, name) {
             Ok(_) => Err(Error::Exists(name.into())),
@@ -138,16 +147,18 @@ impl Store {
         }
     }
 
-    /// `first`, its parent, and so on.
+    /// Walks from the record `first` down through its parents.
     pub fn lineage(&self, first: Option<u64>) -> impl Iterator<Item = &Record> {
         let get = |id: Option<u64>| self.records.get(&id?);
         std::iter::successors(get(first), move |record| get(record.parent))
     }
 
+    /// The lazy images of all snapshots.
     pub fn images(&self) -> impl Iterator<Item = &LazyImage> {
         self.records.values().filter_map(Record::image)
     }
 
+    /// Describes a record as containerd wants it.
     pub fn info(&self, record: &Record) -> Info {
         let Record { name, kind, created, updated, labels, .. } = record.clone();
         let parent = self.lineage(record.parent).next().map(|parent| parent.name.clone());
@@ -170,6 +181,7 @@ impl Store {
         Ok(())
     }
 
+    /// Deletes the record with this id.
     pub fn remove(&mut self, id: u64) -> Result<()> {
         self.write(id, None).map(|()| self.forget(id))
     }

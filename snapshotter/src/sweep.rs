@@ -22,6 +22,7 @@ const MAX_UNPACKING_SECONDS: i64 = 600;
 /// Cache files that should go, and since when.
 type Released = HashMap<PathBuf, Instant>;
 
+/// Sweeps whenever asked, and never returns. Each request has cache files that may go.
 pub fn run(snapshotter: &Snapshotter, requests: &Receiver<Vec<PathBuf>>) {
     let mut released = Released::new();
     let mut is_pending = true;
@@ -54,7 +55,7 @@ impl Snapshotter {
             .map_err(at(&self.root))
     }
 
-    /// One that was left behind does not count.
+    /// Whether containerd is unpacking a plain layer. One that was left behind does not count.
     fn is_unpacking_a_layer(&self) -> bool {
         let since = Timestamp::now().seconds - MAX_UNPACKING_SECONDS;
         self.store.lock().records.values().any(|record| {

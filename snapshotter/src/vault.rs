@@ -15,6 +15,7 @@ const SUFFIX: &str = "secrets-1";
 /// The one before the newest is kept, since two pods may pull with different ones.
 const KEPT_PER_REPOSITORY: usize = 2;
 
+/// The file of pull secrets, which is rewritten at each change.
 pub struct Vault {
     pub path: PathBuf,
     state: Mutex<State>,
@@ -22,9 +23,9 @@ pub struct Vault {
 
 #[derive(Default)]
 struct State {
-    /// Newest first.
+    /// Each repository's newest secret is first.
     kept: PullSecrets,
-    /// Those of pulls that are under way.
+    /// These belong to pulls that are under way.
     lent: Vec<(String, Credential)>,
     written: PullSecrets,
 }
@@ -53,6 +54,7 @@ impl Vault {
         })
     }
 
+    /// Lets logins to the image's repository try `credential` during one pull.
     pub fn lend(&self, image: &Reference, credential: Credential) -> Loan<'_> {
         let secret = (image.repository(), credential);
         self.change(|state| state.lent.push(secret.clone()));
@@ -67,6 +69,7 @@ impl Vault {
         });
     }
 
+    /// Whether there is a secret for the image's repository.
     pub fn covers(&self, image: &Reference) -> bool {
         self.state.lock().written.contains_key(&image.repository())
     }
@@ -95,7 +98,8 @@ impl Vault {
 }
 
 impl Loan<'_> {
-    /// For a pull that succeeded. A wrong secret thus displaces none.
+    /// Keeps the secret. It is called only after a pull has succeeded, so a wrong secret displaces
+    /// none.
     pub fn keep(&self) {
         let (repository, credential) = self.secret.clone();
         self.vault.change(|state| {

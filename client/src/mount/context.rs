@@ -18,6 +18,7 @@ pub enum Setuid {
     Honoured,
 }
 
+/// A mount that is being configured.
 pub struct Context(OwnedFd);
 
 impl Context {
@@ -28,15 +29,18 @@ impl Context {
         Ok(context)
     }
 
+    /// Sets an option that has no value.
     pub fn flag(&self, key: &str) -> io::Result<()> {
         Ok(rustix::mount::fsconfig_set_flag(&self.0, key)?)
     }
 
+    /// Sets an option to `value`.
     pub fn option(&self, key: &str, value: impl rustix::path::Arg) -> io::Result<()> {
         Ok(rustix::mount::fsconfig_set_string(&self.0, key, value)?)
     }
 
-    /// The mount, attached nowhere. An image's device nodes do not open the host's devices through it.
+    /// Makes the mount, attached nowhere. An image's device nodes do not open the host's devices
+    /// through it.
     pub fn create(self, setuid: Setuid) -> io::Result<OwnedFd> {
         rustix::mount::fsconfig_create(&self.0)?;
         let mut attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NODEV;
@@ -45,6 +49,7 @@ impl Context {
     }
 }
 
+/// Puts a detached mount on `target`.
 pub fn attach(mount: OwnedFd, target: &Path) -> io::Result<()> {
     Ok(rustix::mount::move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }

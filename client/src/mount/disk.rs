@@ -9,7 +9,8 @@ use super::{Error, Result, Setuid, fuse, withdraw};
 use crate::OpenImage;
 use lazuli_protocol::{Access, Mount, Transport, View, mount_table};
 
-/// An empty file that is there already gives the disk its owner and permissions.
+/// Mounts the disk on `target`. An empty file that is there already gives it its owner and
+/// permissions.
 pub fn lazy_disk(image: &OpenImage, target: &Path) -> Result<()> {
     let created = File::options().write(true).create_new(true).mode(0o600).open(target).map(drop);
     let is_new = created.is_ok();

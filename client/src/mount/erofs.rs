@@ -12,7 +12,7 @@ use super::{fuse, loop_device};
 use crate::OpenImage;
 use lazuli_protocol::View;
 
-/// Returns how it was done.
+/// Mounts the image on `target`, and returns a few words on how the kernel reads it.
 pub fn mount(image: &OpenImage, target: &Path, setuid: Setuid) -> io::Result<&'static str> {
     if !rustix::process::geteuid().is_root() {
         return Err(io::Error::other("it needs root"));

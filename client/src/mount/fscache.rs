@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use super::context::{Context, Setuid};
 use crate::OpenImage;
 
-/// A mount that is attached nowhere.
+/// Makes a mount that is attached nowhere.
 pub fn detached(image: &OpenImage, setuid: Setuid) -> io::Result<OwnedFd> {
     let names = image.fscache.as_ref().map_err(|reason| io::Error::other(reason.clone()))?;
     let context = Context::new("erofs")?;

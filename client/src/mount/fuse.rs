@@ -12,9 +12,10 @@ use crate::OpenImage;
 use lazuli_engine::socket::receive_fd;
 use lazuli_protocol::View;
 
+/// The kernel's table gives our FUSE mounts this type.
 pub const FILESYSTEM: &str = "fuse.lazuli";
 
-/// A served mount that is attached nowhere. It lasts while any file in it is open.
+/// Makes a served mount that is attached nowhere. It lasts while any file in it is open.
 pub fn detached(image: &OpenImage, view: View, setuid: Setuid) -> io::Result<OwnedFd> {
     let device = File::options().read(true).write(true).open("/dev/fuse");
     let device = device
@@ -36,6 +37,7 @@ pub fn detached(image: &OpenImage, view: View, setuid: Setuid) -> io::Result<Own
     Ok(mount)
 }
 
+/// Mounts `view` on `target`. A user other than root does that through fusermount3.
 pub fn mount(image: &OpenImage, target: &Path, view: View, setuid: Setuid) -> io::Result<()> {
     if rustix::process::geteuid().is_root() {
         return context::attach(detached(image, view, setuid)?, target);
@@ -51,6 +53,7 @@ pub fn mount(image: &OpenImage, target: &Path, view: View, setuid: Setuid) -> io
     served.inspect_err(|_| _ = unmount_as_user(target))
 }
 
+/// Unmounts through fusermount3, which needs no root.
 pub fn unmount_as_user(target: &Path) -> io::Result<()> {
     fusermount(&["-u"], target, Stdio::null())
 }

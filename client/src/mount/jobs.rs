@@ -50,7 +50,8 @@ fn mount_disk(disk: &Path, tree: &Path) -> io::Result<()> {
     Ok(rustix::mount::mount(name, tree, "erofs", flags, None)?)
 }
 
-/// Containers keep what they have mounted. Nothing here descends into a mount.
+/// Removes the folder and its mounts, and descends into none. Containers keep what they have
+/// mounted.
 fn clear(folder: &Path) -> io::Result<()> {
     let mut paths = Vec::from_iter(lazuli_engine::cache::children(folder));
     // The disk goes first, so that the daemon gives up on the reads which its EROFS still waits for.
@@ -63,7 +64,7 @@ fn clear(folder: &Path) -> io::Result<()> {
     if folder.exists() { fs::remove_dir(folder) } else { Ok(()) }
 }
 
-/// The child's life. It answers as soon as the mount is usable, and warms it afterwards.
+/// Does one job as the child. It answers as soon as the mount is usable, and warms it afterwards.
 pub fn work() -> io::Result<()> {
     let mut input = io::stdin().lines();
     let (job, folder): (Job, PathBuf) =

@@ -10,11 +10,12 @@ use crate::sys;
 const READ_ONLY: u32 = 1;
 /// The device lets go of the file when its last user closes it.
 const AUTOCLEAR: u32 = 4;
-/// Without it, the driver reads one page at a time.
+/// Without direct I/O, the driver reads one page at a time.
 const DIRECT_IO: u32 = 16;
 /// Other programs may take a free device first.
 const ATTEMPTS: usize = 1000;
 
+/// Returns a read-only loop device of `file`, which goes away with its last user.
 pub fn attach(file: &File) -> io::Result<File> {
     let attach = || {
         let control = File::options().read(true).write(true).open("/dev/loop-control")?;

@@ -21,6 +21,7 @@ use crate::{Client, OpenImage};
 use lazuli_engine::Progress;
 use lazuli_protocol::{Mount, Transport, View, mount_table};
 
+/// Why an image cannot be mounted or unmounted.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot mount on {}", .0.display())]
@@ -56,7 +57,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Only FUSE says which of the files that share a chunk was read.
+    /// The transport to use. Only FUSE says which of the files that share a chunk was read.
     pub fn wanted(self) -> Transport {
         if self.record { Transport::Fuse } else { self.transport }
     }
@@ -75,7 +76,7 @@ pub(crate) fn pull(
     Ok(image.fetch_all(keep, report)?)
 }
 
-/// Returns once `target` is usable, and the pages of the image's pack have been asked for.
+/// Mounts the image. It returns once `target` is usable and the pack's pages have been asked for.
 pub fn mount(image: &mut OpenImage, target: &Path, options: Options) -> Result<Mount> {
     let mount = image.persist(|image| attach(image, target, options, false))?;
     warm_pack(image, &mount.path, options);
@@ -160,7 +161,7 @@ fn choose(image: &OpenImage, target: &Path, options: Options) -> Result<(Transpo
     Err(Error::NoTransport(notes.join("; ")))
 }
 
-/// Works on a mount whose daemon is gone, too.
+/// Unmounts an image, even one whose daemon is gone.
 pub fn unmount(target: &Path, cache: &Path) -> Result<()> {
     let failed = |error| Error::Unmount(target.into(), error);
     let through_parent = |error| {
@@ -176,7 +177,7 @@ pub fn unmount(target: &Path, cache: &Path) -> Result<()> {
     }
     detach(&path).map_err(failed)?;
     if let Some(daemon) = Client::connect_if_running(cache) {
-        // It finds out by itself a moment later.
+        // Without this the daemon finds out by itself, a moment later.
         _ = daemon.unmounted(path);
     }
     Ok(())

@@ -25,7 +25,8 @@ const LOOP_MAJOR: u32 = 7;
 /// So warming leaves room for the workload. Each of its requests may take two places.
 const LOOP_WINDOW: usize = 48;
 
-/// Failures are left for the workload's own reads to report.
+/// Asks for the pack's pages beneath `root`. Failures are left for the workload's own reads to
+/// report.
 pub fn warm(root: &Path, pack: &Trace) {
     let Ok(root) = File::open(root) else { return };
     let is_on_loop = root.metadata().is_ok_and(|root| rustix::fs::major(root.dev()) == LOOP_MAJOR);

@@ -26,10 +26,11 @@ use lazuli_protocol::program::{OWN, is_same_file};
 
 /// How long the daemon waits for its keeper.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// One that cannot run must not be started in a tight loop.
+/// A keeper that cannot run must not be started in a tight loop.
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 
-/// The daemon's end.
+/// The daemon's handle on its keeper. One lock covers the table and the socket, so both change in
+/// step.
 #[derive(Debug)]
 pub struct Keeper {
     cache: PathBuf,
@@ -47,7 +48,7 @@ struct State {
 }
 
 impl State {
-    /// If the keeper is dead, the next one gets the whole table.
+    /// Sends the keeper a message. If it is dead, the next one gets the whole table anyway.
     fn tell(&self, message: &Message) -> Option<&UnixStream> {
         let (socket, _) = self.process.as_ref()?;
         socket::send(socket, message).ok().map(|()| &**socket)
@@ -63,6 +64,7 @@ impl State {
 }
 
 impl Keeper {
+    /// Makes an empty table, and starts no process yet.
     pub fn new(cache: &Path) -> Arc<Self> {
         Arc::new(Self { cache: cache.into(), state: Mutex::default() })
     }
@@ -100,11 +102,12 @@ impl Keeper {
         Ok(())
     }
 
+    /// Whether a predecessor's keeper still stands by in case this daemon fails.
     pub fn is_on_trial(&self) -> bool {
         self.state.lock().is_on_trial
     }
 
-    /// While this daemon is on trial: its predecessor's binary, unless that is this very one.
+    /// The binary to go back to while this daemon is on trial, unless that is this very one.
     pub fn fallback(&self) -> Option<PathBuf> {
         let binary =
             PathBuf::from(format!("/proc/{}/exe", self.pid().filter(|_| self.is_on_trial())?));
@@ -129,7 +132,7 @@ impl Keeper {
     fn replace_process(self: &Arc<Self>, state: &mut State) -> io::Result<()> {
         let (socket, child) = process::spawn(&self.cache, "--keeper")?;
         table::send_all(&socket, &state.table);
-        // In this order, because two keepers would start two daemons.
+        // The old keeper leaves first, because two keepers would start two daemons.
         state.tell(&Message::Leave);
         table::send_complete(&socket, false);
         self.watch(state, socket, child.id())
@@ -173,10 +176,12 @@ impl Keeper {
         arrange(&mut state).err().unwrap_or_else(leave)
     }
 
+    /// The keeper's process, if one runs.
     pub fn pid(&self) -> Option<u32> {
         self.state.lock().process.as_ref().map(|(_, pid)| *pid)
     }
 
+    /// Whether systemd's descriptor store holds the table.
     pub fn uses_systemd(&self) -> bool {
         self.state.lock().uses_systemd
     }
@@ -192,6 +197,7 @@ impl Keeper {
         state.table.insert(name.into(), kept);
     }
 
+    /// Removes an entry, which closes the keeper's copies of its descriptors.
     pub fn forget(&self, name: &str) {
         let mut state = self.state.lock();
         if let Some(kept) = state.table.remove(name) {
@@ -200,11 +206,12 @@ impl Keeper {
         }
     }
 
+    /// Returns the entry with this name.
     pub fn get(&self, name: &str) -> Option<Kept> {
         self.state.lock().table.get(name).cloned()
     }
 
-    /// Those whose names start with `prefix`, by the rest of their names.
+    /// Lists the entries whose names start with `prefix`, each by the rest of its name.
     pub fn list(&self, prefix: &str) -> Vec<(String, Kept)> {
         let state = self.state.lock();
         let named = |(name, kept): (&String, &Kept)| {

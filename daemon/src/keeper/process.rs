@@ -21,6 +21,7 @@ const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 /// A successor dismisses this keeper once it serves. One that is silent for this long is killed.
 const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(60);
 
+/// Runs as the keeper until a daemon dismisses it. Standard input is the socket to the daemon.
 pub fn keep(cache: &Path) -> io::Result<()> {
     _ = rustix::process::setsid();
     let mut socket = table::take_standard_input()?;

@@ -46,6 +46,7 @@ fn remove(label: &str) -> io::Result<()> {
     notify(&format!("FDSTOREREMOVE=1\nFDNAME={label}"), None)
 }
 
+/// Gives systemd an entry's descriptors, and then its note.
 pub fn keep(name: &str, kept: &Kept) -> io::Result<()> {
     let mut note = lazuli_engine::sys::memory_file()?;
     note.write_all(&serde_json::to_vec(&(name, &kept.note, kept.descriptors.len()))?)?;
@@ -56,6 +57,7 @@ pub fn keep(name: &str, kept: &Kept) -> io::Result<()> {
     })
 }
 
+/// Takes an entry out of systemd's store, its note first.
 pub fn forget(name: &str, kept: &Kept) -> io::Result<()> {
     remove(&label(name, NOTE))?;
     (0..kept.descriptors.len()).try_for_each(|number| remove(&label(name, number)))
@@ -69,7 +71,7 @@ pub fn catch_up() -> io::Result<()> {
     reader.read(&mut [0]).map(drop)
 }
 
-/// What the unit's last daemon stored. Call it once, before any descriptor is opened.
+/// Returns what the unit's last daemon stored. Call it once, before any descriptor is opened.
 pub fn inherit() -> io::Result<Table> {
     let is_ours = env::var("LISTEN_PID").is_ok_and(|pid| pid.parse() == Ok(std::process::id()));
     let labels = env::var("LISTEN_FDNAMES").ok().filter(|_| is_ours).unwrap_or_default();

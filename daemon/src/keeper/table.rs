@@ -13,6 +13,7 @@ use lazuli_engine::socket;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+/// One entry of the table.
 #[derive(Debug, Clone)]
 pub struct Kept {
     pub descriptors: Vec<Arc<OwnedFd>>,
@@ -21,12 +22,13 @@ pub struct Kept {
 }
 
 impl Kept {
+    /// Makes an entry whose note is `note` as JSON.
     pub fn new(descriptors: impl Into<Vec<Arc<OwnedFd>>>, note: impl Serialize) -> Self {
         let note = serde_json::to_value(note).unwrap_or_default();
         Self { descriptors: descriptors.into(), note }
     }
 
-    /// The descriptors and the note, if they are what the caller expects.
+    /// Returns the descriptors and the note, if they are what the caller expects.
     pub fn open<const N: usize, T: DeserializeOwned>(self) -> io::Result<([Arc<OwnedFd>; N], T)> {
         let descriptors = self.descriptors.try_into().or(Err(io::ErrorKind::InvalidData))?;
         Ok((descriptors, serde_json::from_value(self.note)?))
@@ -35,9 +37,10 @@ impl Kept {
 
 pub type Table = BTreeMap<String, Kept>;
 
+/// What a daemon and its keeper say to each other.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// A name, a note, and how many descriptors follow.
+    /// This has a name, a note, and the number of descriptors that follow.
     Keep(String, serde_json::Value, usize),
     Forget(String),
     /// The sender, which has this pid, has sent its whole table.
@@ -52,16 +55,18 @@ pub enum Message {
     Leave,
 }
 
+/// Sends one entry, and then its descriptors.
 pub fn send_kept(socket: &UnixStream, name: &str, kept: &Kept) -> io::Result<()> {
     socket::send(socket, &Message::Keep(name.into(), kept.note.clone(), kept.descriptors.len()))?;
     kept.descriptors.iter().try_for_each(|descriptor| socket::send_fd(socket, descriptor))
 }
 
-/// If the receiver dies meanwhile, the socket says so later.
+/// Sends every entry. If the receiver dies meanwhile, the socket says so later.
 pub fn send_all(socket: &UnixStream, table: &Table) {
     _ = table.iter().try_for_each(|(name, kept)| send_kept(socket, name, kept));
 }
 
+/// Says that the whole table has been sent.
 pub fn send_complete(socket: &UnixStream, to_successor: bool) {
     _ = socket::send(socket, &Message::Complete { pid: std::process::id(), to_successor });
 }
@@ -83,7 +88,7 @@ pub fn receive_changes(socket: &UnixStream, table: &mut Table) -> io::Result<Mes
     }
 }
 
-/// Returns it with the fields of [`Message::Complete`].
+/// Receives a whole table, and returns it with the fields of [`Message::Complete`].
 pub fn receive_all(socket: &UnixStream) -> io::Result<(Table, u32, bool)> {
     let mut table = Table::new();
     match receive_changes(socket, &mut table)? {

@@ -21,6 +21,7 @@ pub enum Ending {
 }
 
 impl Ending {
+    /// Reads the first byte of a record. A record that is empty or damaged accuses nobody.
     pub fn read(record: impl Read) -> Self {
         let mut first = Vec::new();
         _ = record.take(1).read_to_end(&mut first);
@@ -60,6 +61,7 @@ struct CgroupCount {
 }
 
 impl OomKills {
+    /// Reads the counts as they are now.
     pub fn count() -> Self {
         Self { on_machine: read_count("/proc/vmstat".as_ref()), in_cgroup: count_in_own_cgroup() }
     }

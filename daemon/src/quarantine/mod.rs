@@ -46,6 +46,7 @@ struct Record {
     set_aside: BTreeMap<String, Duration>,
 }
 
+/// This daemon's record, which it writes through to the file at each change.
 pub struct Quarantine {
     file: File,
     record: Mutex<Record>,

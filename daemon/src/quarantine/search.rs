@@ -23,15 +23,18 @@ pub struct Life {
 }
 
 impl Life {
+    /// The life of a daemon that has admitted nothing yet.
     pub fn new(started: Duration) -> Self {
         Self { started, admitted: BTreeMap::new() }
     }
 
+    /// Notes an admission, and drops those that are too old to matter.
     pub fn admit(&mut self, image: String, now: Duration) {
         self.admitted.retain(|_, time| now.saturating_sub(*time) <= WINDOW);
         self.admitted.insert(image, now);
     }
 
+    /// Takes an admission back.
     pub fn forget(&mut self, image: &str) {
         self.admitted.remove(image);
     }

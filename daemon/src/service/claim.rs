@@ -20,16 +20,16 @@ use lazuli_protocol::program::is_same_file;
 
 /// How long a daemon that is leaving may take to let go of the folder.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
-/// With the keeper: the locked folder, and the socket in it.
+/// The keeper holds the locked folder and its socket under this name.
 const NAME: &str = "folder";
 
-/// The folder and its listening socket.
+/// Returns the locked folder and its listening socket.
 pub fn claimed(keeper: &Keeper) -> io::Result<[Arc<OwnedFd>; 2]> {
     let (descriptors, ()) = keeper.get(NAME).ok_or(io::ErrorKind::NotFound)?.open()?;
     Ok(descriptors)
 }
 
-/// Gives `None` if another daemon serves the folder.
+/// Claims the folder for a daemon that a command has started. Gives `None` if another serves it.
 pub fn on_demand(path: &Path) -> Result<Option<Arc<Keeper>>> {
     let folder = open_own_folder(path)?;
     let keeper = Keeper::new(path);
@@ -49,7 +49,7 @@ pub fn in_foreground(path: &Path, uses_systemd: bool) -> Result<Arc<Keeper>> {
     if is_usable && claimed(&keeper).is_ok_and(|[stored, _]| is_same_file(&path_of(stored), path)) {
         return Ok(keeper);
     }
-    // It was stored for another folder, or by a newer version.
+    // What systemd has was stored for another folder, or by a newer version.
     keeper.list("").iter().for_each(|(name, _)| keeper.forget(name));
     keeper.catch_up();
 

@@ -18,11 +18,11 @@ struct Connection<'a> {
     daemon: &'a Daemon,
     socket: &'a UnixStream,
     session: Option<Arc<Session>>,
-    /// If the image is in the kernel's store.
+    /// This keeps the mount's names valid, if the image is in the kernel's store.
     _served: Option<Arc<Served>>,
 }
 
-/// Returns when the client hangs up. Needs a runtime's context.
+/// Answers the client until it hangs up. Needs a runtime's context.
 pub fn converse(daemon: &Daemon, socket: &UnixStream) {
     let mut connection = Connection { daemon, socket, session: None, _served: None };
     let mut said = socket::send(socket, &Hello { version: VERSION, pid: std::process::id() });
@@ -181,7 +181,7 @@ impl Connection<'_> {
     }
 }
 
-/// The first read needs the index, and is a few milliseconds away.
+/// Builds the index of files in the background, since the first read needs it and is moments away.
 fn index_files(session: &Session) {
     let image = session.image.clone();
     tokio::task::spawn_blocking(move || _ = image.files());

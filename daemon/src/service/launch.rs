@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::keeper::{Keeper, Kept};
 
-/// Its name with the keeper.
+/// The keeper holds the launch under this name.
 const NAME: &str = "launch";
-/// Of what the keeper holds: its names, its notes and the FUSE journal.
+/// This is the version of all that the keeper holds: its names, its notes and the FUSE journal.
 const FORMAT: u64 = 1;
 
+/// The keeper holds this, so that each successor has the same configuration.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Launch {
     format: u64,
@@ -25,6 +26,7 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// The launch of a daemon that a command has started.
     pub fn on_demand(config: Config) -> Self {
         let format = FORMAT;
         let snapshots_format = lazuli_snapshotter::FORMAT;
@@ -38,17 +40,20 @@ impl Launch {
         }
     }
 
+    /// The launch of `lazuli daemon` in this process.
     pub fn in_foreground(config: Config, uses_systemd: bool) -> Self {
         let foreground = Some(std::process::id());
         Self { stays: true, foreground, uses_systemd, ..Self::on_demand(config) }
     }
 
-    /// What is left of it when the foreground daemon is stopped: a daemon for the mounts that remain.
+    /// The launch of the daemon that serves the remaining mounts when the foreground daemon is
+    /// stopped.
     pub fn in_background(&self) -> Self {
         let Config { cache, log, .. } = self.config.clone();
         Self::on_demand(Config { cache, log, ..Config::default() })
     }
 
+    /// Whether this very process is the one that somebody waits for.
     pub fn is_in_foreground(&self) -> bool {
         self.foreground == Some(std::process::id())
     }
@@ -61,10 +66,12 @@ impl Launch {
         }
     }
 
+    /// The predecessor's launch, if there was one.
     pub fn kept_by(keeper: &Keeper) -> Option<io::Result<Self>> {
         keeper.get(NAME).map(|kept| kept.open().and_then(|([], launch): (_, Self)| launch.check()))
     }
 
+    /// Makes this the launch of every later daemon.
     pub fn entrust(&self, keeper: &Keeper) {
         keeper.keep(NAME, Kept::new([], self));
     }

@@ -19,6 +19,7 @@ pub(crate) use self::mounts::Mounts;
 pub(crate) use self::server::Daemon;
 pub use self::server::{Role, serve};
 
+/// Why the daemon cannot start, or refuses a request.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

@@ -13,6 +13,7 @@ use lazuli_engine::cache::{Cache, Pin, Shelf};
 use lazuli_protocol::mount_table;
 use lazuli_protocol::{Counters, Mount, MountStatus, Traffic};
 
+/// The mounts that clients have reported, in the order of their reports.
 pub struct Mounts {
     cache: Arc<Cache>,
     entries: Mutex<Vec<Entry>>,
@@ -52,6 +53,7 @@ impl Entry {
 }
 
 impl Mounts {
+    /// Makes an empty list, which [`Self::load`] fills.
     pub fn new(cache: Arc<Cache>) -> Self {
         Self { cache, entries: Mutex::default() }
     }
@@ -82,6 +84,7 @@ impl Mounts {
         Some(entry.status.mount.device.clone())
     }
 
+    /// Lists a new mount, and stores it for later daemons.
     pub fn add(&self, session: &Arc<Session>, mount: Mount) {
         // Device numbers are reused, so one that matches was an earlier mount's.
         self.retain(|known, is_served| {
@@ -107,12 +110,14 @@ impl Mounts {
         self.entries.lock().push(Entry::new(&self.cache, record, Arc::downgrade(session)));
     }
 
-    /// The session of an unmounted image lingers for a moment, and must not be listed meanwhile.
+    /// Forgets the mount at `path` at once, since its session lingers for a moment after the
+    /// unmount.
     pub fn remove(&self, path: &Path) {
         let table = mount_table::read().unwrap_or_default();
         self.retain(|mount, _| mount.path != path || table.iter().any(|entry| entry.is(mount)));
     }
 
+    /// Describes the mounts that still exist.
     pub fn list(&self) -> Vec<MountStatus> {
         self.forget_gone();
         let status = |entry: &Entry| MountStatus {
@@ -122,10 +127,12 @@ impl Mounts {
         self.entries.lock().iter().map(status).collect()
     }
 
+    /// The sessions of the mounts that are served, the oldest first.
     pub fn sessions(&self) -> Vec<Arc<Session>> {
         self.entries.lock().iter().filter_map(|entry| entry.session.upgrade()).collect()
     }
 
+    /// Drops the mounts that are neither served nor in the kernel's table.
     pub fn forget_gone(&self) {
         let table = mount_table::read().unwrap_or_default();
         self.retain(|mount, is_served| is_served || table.iter().any(|entry| entry.is(mount)));

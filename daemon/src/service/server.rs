@@ -23,24 +23,25 @@ use crate::keeper::{self, Keeper};
 use crate::quarantine::Quarantine;
 use crate::transport::{self, Fuse, fscache::Fscache};
 
-/// Long enough for the next command of a script to find the daemon and its connections.
+/// An idle daemon stays this long, so that a script's next command finds it and its connections.
 const LINGER: Duration = Duration::from_secs(2);
 /// Clients wait at most this long for an earlier daemon's mounts to be served again.
 const REOPENING_PATIENCE: Duration = Duration::from_secs(2);
 /// A new binary waits longer, since it can still give way to the old one if a mount fails.
 const UPGRADE_REOPENING_PATIENCE: Duration = Duration::from_secs(10);
 
+/// What `lazuli daemon` was started for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     /// Serves until a signal, and keeps its descriptors with systemd if told to.
     Foreground {
         fd_store: bool,
     },
-    /// Started by a command, and gone after its last client and mount.
+    /// Serves for a command that has started it, and leaves after its last client and mount.
     OnDemand,
     /// Continues from a daemon that died or was upgraded, with that one's configuration.
     Resumed,
-    /// Says whether it could be that.
+    /// Only says whether this binary could continue from the running daemon.
     Rehearsal,
     Keeper,
 }
@@ -96,7 +97,8 @@ pub fn serve(path: &Path, role: Role, config: Config, start_logging: fn(Log)) ->
 
 fn run(path: &Path, role: Role, launch: Launch, keeper: Arc<Keeper>) -> Result<()> {
     let unusable = |error| Error::Start(path.into(), error);
-    // Never dropped: a cancelled fetch would fail a read that the next daemon can answer.
+    // The runtimes are never dropped, as a cancelled fetch would fail a read that the next daemon
+    // can answer.
     let runtimes = &*Box::leak(Runtimes::new().map_err(unusable)?.into());
     let folder = path.canonicalize().map_err(unusable)?;
     let engine = Engine::new(Cache::open(&folder)?, runtimes);
@@ -162,7 +164,7 @@ impl Daemon {
             other => other?,
         }
         reopening.finish_in_background(daemon.clone());
-        // Only now, since the snapshotter pins its bootstraps.
+        // The limit applies only from here on, since the snapshotter pins its bootstraps first.
         daemon.engine.cache.set_limit(daemon.launch.config.cache.limit);
         let evicting = daemon.clone();
         std::thread::Builder::new().name("evictor".into()).spawn(move || evicting.run_evictor())?;
@@ -170,7 +172,7 @@ impl Daemon {
         daemon.launch.entrust(&daemon.keeper);
         daemon.keeper.confirm()?;
         if daemon.launch.is_in_foreground() {
-            // Lets containerd's unit start.
+            // This lets containerd's unit start.
             _ = keeper::systemd::notify("READY=1", None);
         }
         Ok(daemon)
@@ -194,7 +196,7 @@ impl Daemon {
         }
     }
 
-    /// Returns whether a signal ended it.
+    /// Accepts clients until the daemon should leave, and returns whether a signal said so.
     async fn accept_clients(self: &Arc<Self>) -> io::Result<bool> {
         let [_, listener] = claim::claimed(&self.keeper)?;
         let listener = UnixListener::from(listener.try_clone()?);
@@ -246,7 +248,8 @@ impl Daemon {
         std::thread::Builder::new().name("client".into()).spawn(converse).map(drop)
     }
 
-    /// Stopping a foreground daemon takes no files from running containers.
+    /// Syncs and lets go of the folder. Stopping a foreground daemon takes no files from running
+    /// containers.
     fn leave(&self, is_signalled: bool) -> Result<()> {
         self.quarantine.note_orderly_exit();
         let flush = || self.engine.cache.flush();

@@ -22,13 +22,13 @@ use super::{Daemon, Error};
 use crate::keeper::Keeper;
 use lazuli_protocol::program::daemon_command;
 
-/// What a binary prints that could take over.
+/// A binary prints this if it could take over.
 const CONSENT: &str = "lazuli can take over\n";
 const REHEARSAL_PATIENCE: Duration = Duration::from_secs(20);
 const IRREPLACEABLE: &str = "fscache mounts outlive their daemon only from Linux 6.8 on";
 
 impl Daemon {
-    /// Returns only if it fails. Needs a runtime's context.
+    /// Turns this process into `binary`, and returns only if that fails. Needs a runtime's context.
     pub(super) fn upgrade(&self, binary: &Path) -> Error {
         let become_it = || {
             Handle::current().block_on(self.ask_to_rehearse(binary))?;
@@ -40,7 +40,7 @@ impl Daemon {
         Error::Upgrade(binary.into(), error)
     }
 
-    /// Returns only if it fails.
+    /// Exits in favour of the process `pid`, and returns only if that fails.
     pub(super) fn hand_over(&self, pid: u32, socket: OwnedFd) -> Error {
         if self.launch.is_in_foreground() {
             return Error::Busy(self.folder.clone());
@@ -79,7 +79,7 @@ impl Daemon {
     }
 }
 
-/// Keeps the pid, so whoever supervises this process sees no change.
+/// Executes `binary` as the next daemon. The pid stays, so a supervisor sees no change.
 pub(super) fn become_binary(
     keeper: &Arc<Keeper>,
     cache: &Path,
@@ -91,7 +91,8 @@ pub(super) fn become_binary(
     Err(keeper.hand_over(std::process::id(), keepers, || command.exec()))
 }
 
-/// The new binary's side: it reads the running daemon's [`Launch`], and changes nothing.
+/// Says whether this binary could take over. It reads the running daemon's [`Launch`], and changes
+/// nothing.
 pub(super) fn rehearse(cache: &Path) -> io::Result<()> {
     serde_json::from_reader::<_, Launch>(io::stdin().lock())?.check()?;
     Cache::check_version(cache).map_err(io::Error::other)?;

@@ -16,6 +16,7 @@ use lazuli_engine::{Read, Session};
 
 const FIRST_BLOB_NODE: u64 = ROOT_ID + 1;
 
+/// A folder with one file for each of the session's blobs, named by its index.
 #[derive(Clone)]
 pub struct BlobFiles(pub Arc<Session>);
 

@@ -22,12 +22,12 @@ use vm_memory::ByteValued;
 use super::abandoned::{AbandonedReads, Requester};
 use super::journal::{self, Entry as Noted, Journal, Request};
 
-/// An image never changes.
+/// The kernel may cache names and attributes without end, since an image never changes.
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);
 /// With ASYNC_DIO, a read that takes several requests fails as a whole instead of ending short.
 pub const DIRECT_READS: FsOptions =
     FsOptions::ASYNC_READ.union(FsOptions::ASYNC_DIO).union(FsOptions::MAX_PAGES);
-/// For files that an EROFS reads, which keeps the pages itself.
+/// An EROFS keeps the pages of the files that it reads, so FUSE need not keep them too.
 pub const DIRECT_OPEN: Opened = (None, OpenOptions::DIRECT_IO, None);
 
 pub type Opened = (Option<u64>, OpenOptions, Option<u32>);
@@ -36,13 +36,14 @@ thread_local! {
     static REPLY: RefCell<Vec<u8>> = RefCell::new(vec![0; journal::slot_size()]);
 }
 
+/// A FUSE filesystem whose READs go to a session.
 pub trait Served: FileSystem + Clone + Send + Sync + 'static {
     fn session(&self) -> &Arc<Session>;
     /// What a READ of this node asks of the engine.
     fn to_read(&self, node: u64, offset: u64, size: u32) -> Read;
 }
 
-/// Node 0 says that the name does not exist.
+/// The answer to a lookup. Node 0 says that the name does not exist.
 pub fn entry(node: u64, attr: Attr) -> Entry {
     Entry {
         inode: node,
@@ -170,7 +171,8 @@ impl<F: Served> Channel<F> {
         }
     }
 
-    /// A reply fails only when the request was withdrawn or the mount is gone.
+    /// Answers any request but a READ. A reply fails only if the request was withdrawn or the mount
+    /// is gone.
     fn answer(&self, message: &mut [u8]) {
         REPLY.with_borrow_mut(|reply| {
             let reader = Reader::<()>::from_fuse_buffer(FuseBuf::new(message));
@@ -182,7 +184,7 @@ impl<F: Served> Channel<F> {
         });
     }
 
-    /// Never answers short of the file's end: EROFS would fill up the rest with zeros.
+    /// Answers a READ, never short of the file's end: EROFS would fill up the rest with zeros.
     fn answer_read(&self, unique: u64, read: &Read, fetched: lazuli_engine::Result<Uncached>) {
         let image = &self.filesystem.session().image;
         let answered = REPLY.with_borrow_mut(|reply| {

@@ -12,6 +12,7 @@ use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, Served};
 use lazuli_engine::disk::Layout;
 use lazuli_engine::{Read, Session};
 
+/// A filesystem whose root is the session's flat disk.
 #[derive(Clone)]
 pub struct DiskFile {
     session: Arc<Session>,
@@ -20,6 +21,7 @@ pub struct DiskFile {
 }
 
 impl DiskFile {
+    /// Fails if the image's blobs cannot lie on one disk.
     pub fn new(session: Arc<Session>, access: Access) -> io::Result<Self> {
         let layout = Layout::of(&session.image.bootstrap).map_err(io::Error::other)?;
         Ok(Self { session, layout: layout.into(), access })

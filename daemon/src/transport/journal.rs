@@ -15,8 +15,10 @@ use lazuli_engine::sys::{SharedWords, memory_file};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
+/// A connection has at most this many threads, each with a slot.
 pub const SLOTS: usize = 4;
-/// Twice what the kernel sends in the background. Entry 0 only counts those that were ever used.
+/// The table holds twice what the kernel sends in the background. Entry 0 counts those that were
+/// ever used.
 const ENTRIES: usize = 1 << 17;
 const ENTRY_WORDS: usize = 4;
 const TABLE_SIZE: usize = ENTRIES * ENTRY_WORDS * size_of::<u64>();
@@ -26,9 +28,10 @@ pub fn slot_size() -> usize {
     257 * rustix::param::page_size()
 }
 
+/// A READ, as the table stores it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Request {
-    /// Never 0.
+    /// The kernel's number for the request, which is never 0.
     pub unique: u64,
     pub node: u64,
     pub offset: u64,
@@ -41,6 +44,7 @@ pub struct Request {
 #[derive(Debug)]
 pub struct Entry(usize);
 
+/// The file holds the table, and then the slots.
 pub struct Journal {
     file: Arc<OwnedFd>,
     words: SharedWords,
@@ -48,13 +52,13 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Takes memory only where it is written.
+    /// Makes an empty journal, which takes memory only where it is written.
     pub fn new_file() -> io::Result<File> {
         let file = memory_file()?;
         file.set_len((TABLE_SIZE + SLOTS * slot_size()) as u64).map(|()| file)
     }
 
-    /// Also returns the reads that an earlier daemon left waiting.
+    /// Opens a journal, and returns it with the reads that an earlier daemon left waiting.
     pub fn open(file: Arc<OwnedFd>) -> io::Result<(Self, Vec<(Request, Entry)>)> {
         let words = SharedWords::map(&*file, ENTRIES * ENTRY_WORDS)?;
         let mut free = Vec::new();
@@ -72,12 +76,13 @@ impl Journal {
         Ok((Self { file, words, free: Mutex::new(free) }, waiting))
     }
 
-    /// Holds a message if its first field, the length, is not 0. Each may be taken once.
+    /// Maps a slot, which only one thread may do. It holds a message if its first field, the
+    /// length, is not 0.
     pub fn slot(&self, number: usize) -> io::Result<MmapMut> {
         crate::sys::map_exclusive(&self.file, TABLE_SIZE + number * slot_size(), slot_size())
     }
 
-    /// `None` if the table is full.
+    /// Enters a request in the table. Gives `None` if that is full.
     pub fn note(&self, request: Request) -> Option<Entry> {
         let unused = || {
             let next = |used: u64| Some(used + 1).filter(|&next| next < ENTRIES as u64);
@@ -86,7 +91,7 @@ impl Journal {
         let entry = self.free.lock().pop().or_else(unused)?;
         let thread_and_size = u64::from(request.thread) << 32 | u64::from(request.size);
         let values = [request.unique, request.node, request.offset, thread_and_size];
-        // The number last, since it makes the entry count.
+        // The request's number is written last, since it makes the entry count.
         for (word, value) in
             self.words[entry * ENTRY_WORDS..][..ENTRY_WORDS].iter().zip(values).rev()
         {
@@ -95,6 +100,7 @@ impl Journal {
         Some(Entry(entry))
     }
 
+    /// Frees the place of a request that has its answer.
     pub fn answered(&self, Entry(entry): Entry) {
         self.words[entry * ENTRY_WORDS].store(0, Release);
         self.free.lock().push(entry);

@@ -56,6 +56,7 @@ impl Drop for ForgetOnDrop {
 }
 
 impl Fuse {
+    /// `keeper` gets each connection, and `mounts` says which device each has.
     pub fn new(keeper: Arc<Keeper>, mounts: Arc<Mounts>) -> Self {
         Self { keeper, abandoned: AbandonedReads::new(mounts) }
     }

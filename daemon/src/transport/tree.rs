@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use super::channel::{FOREVER, Served, entry};
 use lazuli_engine::{FailureLog, Read, Session};
 
+/// A filesystem of the session's files.
 #[derive(Clone)]
 pub struct Tree {
     pub session: Arc<Session>,
@@ -54,7 +55,8 @@ impl Tree {
         }
     }
 
-    /// From node to nid and back. They are the same, except that FUSE's root has a fixed number.
+    /// Turns a node into a nid, or back. They are the same, except that FUSE's root has a fixed
+    /// number.
     fn swap_root(&self, number: u64) -> u64 {
         match self.session.image.bootstrap.root_nid() {
             root if number == root => ROOT_ID,
@@ -95,7 +97,7 @@ impl Tree {
     }
 }
 
-/// A caller with no room asks for the size.
+/// Answers with the bytes if they fit. A caller with no room asks for their size.
 fn fitting<T>(
     bytes: Vec<u8>,
     room: u32,
@@ -207,7 +209,7 @@ impl FileSystem for Tree {
             .map_err(self.failed())?
             .into_iter()
             .map(|xattr| xattr.name());
-        // As other filesystems do, since only root may read them.
+        // Other filesystems hide these names too, since only root may read them.
         let visible = names.filter(|name| caller.uid == 0 || !name.starts_with(b"trusted."));
         fitting(
             visible.flat_map(|name| name.into_iter().chain([0])).collect(),

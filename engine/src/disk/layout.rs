@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Image, Uncached};
 
+/// The places of an image's parts on its disk.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Layout {
     /// The bytes of the bootstrap and of each blob, ascending and disjoint.
@@ -19,11 +20,12 @@ pub struct Layout {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Piece {
     pub part: usize,
-    /// Within the part.
+    /// These count from the start of the part.
     pub bytes: Range<u64>,
 }
 
 impl Layout {
+    /// Puts each blob where the bootstrap maps it, as a guest's kernel expects.
     pub fn of(bootstrap: &Bootstrap) -> lazuli_rafs::Result<Self> {
         let blobs = bootstrap.blobs().iter().map(|blob| {
             let start = u64::from(blob.mapped_block) * BLOCK_SIZE;
@@ -39,7 +41,7 @@ impl Layout {
         }
     }
 
-    /// The parts one behind the other, for a reader that is no kernel.
+    /// Lays the parts one behind the other, for a reader that is no kernel.
     pub fn packed(bootstrap: &Bootstrap) -> Self {
         let blobs = bootstrap.blobs().iter().map(|blob| u64::from(blob.blocks) * BLOCK_SIZE);
         let sizes = std::iter::once(bootstrap.bytes().len() as u64).chain(blobs);
@@ -47,11 +49,12 @@ impl Layout {
         Self { parts: parts.collect() }
     }
 
+    /// The disk's size in bytes.
     pub fn size(&self) -> u64 {
         self.parts.last().map_or(0, |last| last.end)
     }
 
-    /// Leaves out what lies between the parts or behind them.
+    /// Splits bytes of the disk by part, and leaves out what lies between the parts or behind them.
     pub fn pieces(&self, bytes: Range<u64>) -> impl Iterator<Item = Piece> {
         let first = self.parts.partition_point(|part| part.end <= bytes.start);
         self.parts.iter().enumerate().skip(first).map_while(move |(index, part)| {

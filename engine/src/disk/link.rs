@@ -42,7 +42,7 @@ pub struct Offer {
     /// A bit for each page, in words of 64. It is set if the image uses the page and its part's
     /// file holds it durably. The daemon keeps it up to date while it is being asked.
     pub stored: File,
-    /// One for each part, read-only. Only stored pages may be read from them.
+    /// Each part has a read-only file, from which only stored pages may be read.
     pub files: Vec<File>,
 }
 

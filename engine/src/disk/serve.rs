@@ -65,7 +65,8 @@ pub fn serve(
     let asked = link.clone();
     let runtime = Handle::current();
     let (sender, ready) = mpsc::channel();
-    // Two threads, so that a reader that is busy asking is never stuck behind its own answers.
+    // There are two threads, so that a reader that is busy asking is never stuck behind its own
+    // answers.
     std::thread::Builder::new().name("disk answers".into()).spawn(move || {
         let offered = offer.send(&link.socket);
         drop(offer);
@@ -80,7 +81,7 @@ pub fn serve(
     std::thread::Builder::new().name("disk asks".into()).spawn(listen).map(drop)
 }
 
-/// Pages that are only ready may yet be taken back, if the disk fails to write them.
+/// Tells the reader which pages are durable. Those that are only ready may yet be taken back.
 fn publish(
     image: &Image,
     data_files: &[Arc<DataFile>],

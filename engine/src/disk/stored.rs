@@ -12,15 +12,17 @@ use super::link::{Offer, first_words};
 use super::{Layout, Piece};
 use crate::sys::SharedWords;
 
+/// A reader's view of an [`Offer`], with its bits mapped.
 pub struct Stored {
     pub layout: Layout,
-    /// One for each part of the layout.
+    /// Each part of the layout has one file.
     pub files: Vec<File>,
     first_words: Vec<usize>,
     words: SharedWords,
 }
 
 impl Stored {
+    /// Takes the offer with which the daemon begins.
     pub fn receive(link: &UnixStream) -> io::Result<Self> {
         let Offer { layout, stored, files } = Offer::receive(link)?;
         let first_words = first_words(&layout);
@@ -33,6 +35,7 @@ impl Stored {
         word.is_some_and(|word| word.load(Ordering::Acquire) >> (page % 64) & 1 == 1)
     }
 
+    /// Whether all of the piece may be read from its part's file.
     pub fn holds(&self, Piece { part, bytes }: &Piece) -> bool {
         (bytes.start / BLOCK_SIZE..blocks(bytes.end)).all(|page| self.has(*part, page))
     }

@@ -35,7 +35,7 @@ const ALLOWED: [i64; 22] = [
     libc::SYS_exit_group,
 ];
 
-/// Any other system call kills the process.
+/// Installs the filter, after which any system call that it does not list kills the process.
 pub fn confine() -> Result<(), seccompiler::Error> {
     let only_if = |argument, operator, value: i32| {
         let condition =

@@ -24,7 +24,7 @@ use super::ring::{self, Ring};
 use super::upstream::Upstream;
 
 const MAX_QUEUES: usize = MAX_UNANSWERED / ring::MAX_SIZE as usize;
-/// With header and status, they fit the smallest queue that VMMs make.
+/// This many segments, with header and status, fit the smallest queue that VMMs make.
 const MAX_SEGMENTS: u32 = 126;
 const MAX_SEGMENT_SIZE: u32 = MAX_READ / MAX_SEGMENTS.next_power_of_two();
 /// How many requests a queue gets in a row. The guest can refill it while the next are served.
@@ -38,6 +38,7 @@ const FEATURES: u64 = 1 << VIRTIO_F_VERSION_1
     | 1 << VIRTIO_RING_F_INDIRECT_DESC
     | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
+/// One VMM's disk, with its queues and its guest's memory.
 pub struct Device {
     pub upstream: Upstream,
     pub memory: GuestMemoryMmap,
@@ -52,6 +53,7 @@ fn refused(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error 
 }
 
 impl Device {
+    /// Makes a device that has no memory or queue yet.
     pub fn new(upstream: Upstream) -> Self {
         Self {
             upstream,
@@ -107,7 +109,7 @@ impl Device {
         Ok(&mut self.rings[index])
     }
 
-    /// Once this returns, nothing more is written for that queue.
+    /// Stops a queue. Once this returns, nothing more is written for it.
     fn stop(&mut self, index: u32) -> Result<&mut Ring> {
         self.upstream.drain(index as usize, &self.memory);
         self.deliver();
@@ -117,7 +119,7 @@ impl Device {
         Ok(ring)
     }
 
-    /// The VMM names rings by where it has mapped them itself.
+    /// Finds a ring in the guest's memory. The VMM names it by where it has mapped it itself.
     fn translate(&self, address: u64) -> Result<GuestAddress> {
         let inside = |region: &VhostUserMemoryRegion| {
             let offset = address.checked_sub(region.user_addr)?;
@@ -127,7 +129,7 @@ impl Device {
     }
 }
 
-/// For the requests of features that are not offered.
+/// Refuses the requests of features that are not offered.
 macro_rules! not_offered {
     ($($name:ident($($argument:ty),*) -> $answer:ty;)+) => {$(
         fn $name(&mut self, $(_: $argument),*) -> Result<$answer> {

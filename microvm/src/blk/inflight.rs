@@ -14,7 +14,7 @@ use vhost::vhost_user::message::VhostUserInflight;
 use vm_memory::{AtomicAccess, Bytes, FileOffset, MmapRegion, VolatileMemory};
 
 const VERSION: u16 = 1;
-/// Of a queue's header, and of each descriptor's state behind it.
+/// A queue's header has this size, and so has each descriptor's state behind it.
 const ENTRY_SIZE: usize = 16;
 const VERSION_AT: usize = 8;
 const SIZE_AT: usize = 10;
@@ -45,7 +45,8 @@ pub fn create(shape: &VhostUserInflight) -> io::Result<(VhostUserInflight, File)
     Ok((VhostUserInflight::new(size, 0, shape.num_queues, shape.queue_size), file))
 }
 
-/// Touching a mapping behind the end of its file would kill the process.
+/// Maps shared memory. Its size is checked, as a touch behind the file's end would kill the
+/// process.
 pub fn map(file: File, offset: u64, size: u64) -> io::Result<MmapRegion> {
     if offset.saturating_add(size) > rustix::fs::fstat(&file)?.st_size.cast_unsigned() {
         return Err(io::Error::other("shared memory is smaller than the VMM says"));
@@ -53,7 +54,7 @@ pub fn map(file: File, offset: u64, size: u64) -> io::Result<MmapRegion> {
     MmapRegion::from_file(FileOffset::new(file, offset), size as usize).map_err(io::Error::other)
 }
 
-/// Returns one for each queue.
+/// Maps a region that the VMM has kept, and returns each queue's part of it.
 pub fn adopt(shape: &VhostUserInflight, file: File) -> io::Result<Vec<Inflight>> {
     let queues = usize::from(shape.num_queues);
     let region = Arc::new(map(file, shape.mmap_offset, (stride(shape) * queues) as u64)?);
@@ -80,15 +81,17 @@ impl Inflight {
         _ = self.region.as_volatile_slice().store(value, self.start + at, Ordering::Release);
     }
 
+    /// Notes that the server has taken this head.
     pub fn taken(&self, head: u16) {
         self.set(flag_at(head), 1u8);
     }
 
+    /// Notes which head is about to enter the used ring.
     pub fn answering(&self, head: u16) {
         self.set(LAST_HEAD_AT, head);
     }
 
-    /// `used` is the used ring's index after the answer.
+    /// Notes that the guest has its answer. `used` is the used ring's index after it.
     pub fn answered(&self, head: u16, used: u16) {
         self.set(flag_at(head), 0u8);
         self.set(USED_AT, used);

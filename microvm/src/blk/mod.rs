@@ -36,6 +36,7 @@ use parking_lot::Mutex;
 pub const WORKER: &str = "blk-worker";
 const MAX_COMPLAINT_SIZE: u64 = 1024;
 
+/// Why a disk cannot be served.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot listen on {}", .0.display())]
@@ -57,7 +58,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// `lazuli status` lists the disk under `place`.
+    /// Serves `image`, which `lazuli status` then lists under `place`.
     pub fn new(image: OpenImage, place: PathBuf) -> Result<Self> {
         let listing = Mount {
             path: place,
@@ -78,7 +79,7 @@ impl Server {
         })
     }
 
-    /// Returns when the VMM has left. `warn` hears why the guest gets read errors.
+    /// Serves one VMM until it has left. `warn` hears why the guest gets read errors.
     pub fn serve(&self, vmm: UnixStream, warn: impl Fn(Error)) -> Result<()> {
         let (mut control, theirs) = UnixStream::pair().map_err(Error::Spawn)?;
         let mut command = own_command();

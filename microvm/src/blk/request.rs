@@ -14,12 +14,14 @@ use vm_memory::{Address, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMma
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, transmute};
 
+/// virtio-blk counts in these, whatever the disk's block size.
 pub const SECTOR_SIZE: u64 = 512;
-/// Also ends a chain that loops.
+/// This limit also ends a chain that loops.
 const MAX_DESCRIPTORS: usize = 1024;
 const DESCRIPTOR_SIZE: u64 = size_of::<Descriptor>() as u64;
 const SERIAL: &[u8; VIRTIO_BLK_ID_BYTES as usize] = b"lazuli\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
+/// What the guest is told of a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Status {
@@ -36,12 +38,14 @@ struct Header {
     sector: U64,
 }
 
+/// What a request still needs once it is parsed.
 pub enum Work {
     /// These bytes of the disk go into the request's buffers.
     Read(Range<u64>),
     Done(Status),
 }
 
+/// A chain of descriptors that was taken from a queue.
 #[derive(Debug)]
 pub struct Request {
     pub head: u16,

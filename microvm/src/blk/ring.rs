@@ -10,15 +10,17 @@ use vm_memory::GuestMemoryMmap;
 use super::inflight::Inflight;
 use super::request::{Request, Status};
 
+/// A queue has at most this many descriptors.
 pub const MAX_SIZE: u16 = 1024;
 
+/// A virtqueue, and the events through which guest and server wake each other.
 pub struct Ring {
     pub queue: Queue,
     pub kick: Option<File>,
     pub call: Option<File>,
     pub is_enabled: bool,
     inflight: Option<Inflight>,
-    /// By head.
+    /// This says of each head whether it is taken.
     is_taken: Vec<bool>,
     /// These heads were taken and not answered, by an earlier server or before a stop.
     recovered: Vec<u16>,
@@ -26,6 +28,7 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// Makes a queue that is stopped.
     pub fn new() -> Result<Self, Error> {
         Ok(Self {
             queue: Queue::new(MAX_SIZE)?,
@@ -40,7 +43,7 @@ impl Ring {
         })
     }
 
-    /// A queue that the guest has put outside its memory stays stopped.
+    /// Starts the queue. One that the guest has put outside its memory stays stopped.
     pub fn start(
         &mut self,
         memory: &GuestMemoryMmap,
@@ -70,11 +73,13 @@ impl Ring {
         self.interrupt();
     }
 
+    /// Whether requests are taken from it.
     pub fn is_running(&self) -> bool {
         self.queue.ready() && self.is_enabled
     }
 
-    /// A guest that offers what cannot be given back loses the queue until it resets the device.
+    /// Takes the next head. A guest that offers what cannot be given back loses the queue until it
+    /// resets.
     pub fn take(&mut self, memory: &GuestMemoryMmap) -> Option<u16> {
         let offered = match self.recovered.pop() {
             Some(head) => Some(head),
@@ -93,6 +98,7 @@ impl Ring {
         Some(head)
     }
 
+    /// Writes a request's status, and puts its head in the used ring.
     pub fn give_back(&mut self, memory: &GuestMemoryMmap, request: &Request, status: Status) {
         let head = request.head;
         let written = request.conclude(memory, status);
@@ -114,6 +120,7 @@ impl Ring {
         }
     }
 
+    /// Wakes the guest, whether or not it has asked for that.
     pub fn interrupt(&self) {
         // It fails only if the VMM is gone, which its socket says too.
         _ = self.call.as_ref().map(|mut call| call.write(&1u64.to_ne_bytes()));

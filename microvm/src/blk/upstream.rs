@@ -31,7 +31,7 @@ struct Waiting {
 pub type Finished = (usize, Request, Status);
 
 pub struct Upstream {
-    /// To the parent, which answers a byte with a new link.
+    /// The parent answers each byte on this socket with a new socket to the daemon.
     control: UnixStream,
     pub link: Option<UnixStream>,
     stored: Stored,
@@ -85,7 +85,7 @@ impl Upstream {
         read.is_ok_and(|len| len as u64 == bytes.end - bytes.start)
     }
 
-    /// The request turns up in [`Self::finished`] later.
+    /// Asks the daemon for the bytes. The request turns up in [`Self::finished`] later.
     pub fn ask(&mut self, queue: usize, request: Request, bytes: Range<u64>) {
         let id = self.next_id;
         self.next_id = (id + 1) % HINT;

@@ -18,6 +18,7 @@ use super::upstream::Upstream;
 /// While requests follow each other this closely, watching the queues is cheaper than being woken.
 const WATCH: Duration = Duration::from_micros(50);
 
+/// Why the worker ended before its VMM.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot confine the process with seccomp")]
@@ -36,7 +37,8 @@ enum Event {
     Kick(usize),
 }
 
-/// Standard input is a socket to the parent, which first sends the VMM's. Returns when either leaves.
+/// Serves one VMM until it or the parent leaves. Standard input is a socket to the parent, which
+/// first sends the VMM's.
 pub fn work() -> Result<(), Error> {
     _ = rustix::thread::set_name(c"lazuli-blk");
     let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);

@@ -22,6 +22,7 @@ use crate::{blk, scratch};
 
 const SCRATCH_SIZE: u64 = 16 << 30;
 
+/// Why a microVM cannot be run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("--vm works only on x86-64 hosts; use `lazuli blk` with a VMM of your choice")]
@@ -113,7 +114,7 @@ pub fn run(
     }
 }
 
-/// `None` if the guest ends without a word.
+/// Relays messages until the exit code comes. Gives `None` if the guest ends without one.
 fn follow(port: &Arc<Port>, job: &Job, events: &mpsc::Receiver<Event>) -> Result<Option<u8>> {
     let mut is_started = false;
     let (credit, credits) = mpsc::sync_channel(1);
@@ -157,7 +158,8 @@ fn follow(port: &Arc<Port>, job: &Job, events: &mpsc::Receiver<Event>) -> Result
     Ok(None)
 }
 
-/// One message for each that the guest wants, so that input which nobody reads blocks no signal.
+/// Sends one message for each that the guest wants, so that input which nobody reads blocks no
+/// signal.
 fn pass_input(port: &Port, credits: &mpsc::Receiver<()>) {
     let mut buffer = vec![0; port::CHUNK_SIZE];
     for () in credits {

@@ -15,11 +15,12 @@ use zerocopy::TryFromBytes;
 
 use super::{Error, Result};
 
-/// Of input and output.
+/// Input and output go in messages of at most this size.
 pub const CHUNK_SIZE: usize = 64 << 10;
-/// The job is the largest.
+/// No message is larger than the job may be.
 const MAX_MESSAGE_SIZE: u32 = 32 << 20;
 
+/// The first byte of a message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
 pub enum Kind {
@@ -40,6 +41,7 @@ pub enum Kind {
     Close,
 }
 
+/// One end of the serial port between host and guest.
 pub struct Port {
     file: File,
     sending: Mutex<()>,
@@ -50,12 +52,14 @@ impl Port {
         Self { file: descriptor.into(), sending: Mutex::default() }
     }
 
+    /// Sends one message whole, even if other threads send too.
     pub fn send(&self, kind: Kind, bytes: &[u8]) -> io::Result<()> {
         let _sending = self.sending.lock();
         (&self.file)
             .write_all(&[&[kind as u8], &(bytes.len() as u32).to_le_bytes()[..], bytes].concat())
     }
 
+    /// Waits for the next message.
     pub fn receive(&self) -> io::Result<(Kind, Vec<u8>)> {
         let mut header = [0; 5];
         (&self.file).read_exact(&mut header)?;
@@ -105,6 +109,7 @@ impl Job {
         })
     }
 
+    /// The settings as a container on the host would have them.
     pub fn into_settings(self) -> Settings {
         let Self { entrypoint, env, user, workdir, command, .. } = self;
         Settings { entrypoint, env, user, workdir, command, ..Settings::default() }

@@ -86,7 +86,7 @@ impl Machine {
             false => "-accel tcg -cpu Westmere,+rdrand",
         };
         let cache = if self.scratch.is_some() { "writeback" } else { "unsafe" };
-        // All in the first slot, so that a disk of the user's comes after them.
+        // All devices share the first slot, so that a disk of the user's comes after them.
         let arguments = format!(
             "-M q35,memory-backend=ram,sata=off,smbus=off {processor} -smp {cpus} -m {memory}M \
              -object memory-backend-memfd,id=ram,size={memory}M,share=on \
@@ -107,7 +107,7 @@ impl Machine {
         let mut command = Command::new("qemu-system-x86_64");
         command.args(arguments.split(' ')).arg("-append");
         command.arg(format!("{KERNEL_OPTIONS} {start}"));
-        // In a group of its own, because Ctrl-C is for the guest's command.
+        // QEMU gets a process group of its own, because Ctrl-C is for the guest's command.
         command.args(&self.qemu_arguments).process_group(0);
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
         let inherited =
@@ -119,7 +119,7 @@ impl Machine {
 }
 
 impl Guest {
-    /// Returns the line of the console that best says why it ended.
+    /// Kills QEMU, and returns the line of the console that best says why the guest ended.
     pub fn stop(mut self) -> String {
         _ = self.qemu.kill();
         _ = self.qemu.wait();

@@ -10,6 +10,7 @@ use super::Finding;
 const OLD_TABLE: &str = r#"[plugins."io.containerd.grpc.v1.cri".containerd]"#;
 const NEW_TABLE: &str = r#"[plugins."io.containerd.cri.v1.images"]"#;
 
+/// Checks each setting that the snapshotter needs in the configuration at `path`.
 pub fn examine(path: &Path) -> Vec<Finding> {
     let read = || {
         let text = std::fs::read_to_string(path).map_err(|error| error.to_string())?;

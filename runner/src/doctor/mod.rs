@@ -34,6 +34,7 @@ const REMEDIES: [(Transport, &str); 3] = [
     ),
 ];
 
+/// One line of `lazuli doctor`.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub subject: String,
@@ -67,6 +68,7 @@ pub struct Place {
 }
 
 impl Place {
+    /// Makes the folder, and locks it against another `doctor`.
     pub fn new(cache: &Path) -> Result<Self, cache::Error> {
         cache::open_own_folder(cache)?;
         let folder = std::path::absolute(cache.join("doctor")).map_err(at(cache))?;
@@ -84,7 +86,7 @@ impl Place {
         Ok(Self { files, image, cache: cache.into(), target, _lock: lock })
     }
 
-    /// In the order in which `auto` takes them.
+    /// Tries each transport, in the order in which `auto` takes them.
     pub fn try_transports(&self, image: &Reference) -> Vec<Finding> {
         let finding = |(transport, remedy)| {
             let outcome = self.try_transport(image, transport).map_err(|error| describe(&*error));
@@ -122,7 +124,7 @@ impl Place {
     }
 }
 
-/// Those that `run` starts.
+/// Looks for the programs that `run` starts.
 pub fn programs() -> Vec<Finding> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let finding = |(subject, program, remedy)| {

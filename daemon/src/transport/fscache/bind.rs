@@ -17,6 +17,7 @@ const PATH: &str = "/dev/cachefiles";
 /// The kernel would take some others too, but on one that calls a hole data, readers get zeros.
 const EXACT_ABOUT_HOLES: [FsWord; 2] = [libc::EXT4_SUPER_MAGIC as _, libc::XFS_SUPER_MAGIC as _];
 
+/// Why fscache cannot be used here.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
     #[error("there is no {PATH}, which needs a kernel with CONFIG_CACHEFILES_ONDEMAND")]

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use zerocopy::FromBytes;
 
+/// The kernel sends no larger message.
 pub const MAX_SIZE: usize = 1024;
 
+/// A request, its id, and the id of the object that it is about.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Message<'a> {
     pub id: u32,
@@ -13,6 +15,7 @@ pub struct Message<'a> {
     pub request: Request<'a>,
 }
 
+/// What the kernel wants of an object.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Request<'a> {
     Open { volume: &'a [u8], key: &'a [u8], descriptor: u32 },
@@ -20,6 +23,7 @@ pub enum Request<'a> {
     Read(Range<u64>),
 }
 
+/// Gives `None` for a message that is cut short or of an unknown kind.
 pub fn parse(bytes: &[u8]) -> Option<Message<'_>> {
     let ([id, opcode, _len, object], body) = <[u32; 4]>::read_from_prefix(bytes).ok()?;
     let request = match opcode {

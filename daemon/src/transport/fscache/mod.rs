@@ -29,11 +29,13 @@ use lazuli_engine::cache::kernel::Device;
 use lazuli_engine::cache::{self, Cache};
 use lazuli_engine::{Keep, Session, Ticket};
 
-/// The device's name with the keeper. Its note is the domain, and whether it can `restore`.
+/// The keeper holds the device under this name. The note has the domain, and whether `restore`
+/// works.
 const DEVICE: &str = "fscache/device";
 /// How long an inherited descriptor may take to show that its OPEN was answered.
 const RESUME_PATIENCE: Duration = Duration::from_millis(250);
 
+/// The daemon's use of /dev/cachefiles. Its lock is held while the device is bound or unbound.
 pub struct Fscache {
     cache: Arc<Cache>,
     keeper: Arc<Keeper>,
@@ -97,6 +99,7 @@ impl Drop for KeptMount {
 }
 
 impl Fscache {
+    /// Binds nothing until [`Self::bind`] or [`Self::resume`].
     pub fn new(cache: Arc<Cache>, keeper: Arc<Keeper>) -> Self {
         Self { cache, keeper, running: Mutex::default() }
     }
@@ -233,7 +236,7 @@ fn start(server: Arc<Server>) -> io::Result<Running> {
     Ok(Running { server, stop, thread })
 }
 
-/// Mounts that outlived their device keep their domain's blobs dead, for new mounts too.
+/// Picks a new domain, because mounts that outlived their device keep their domain's blobs dead.
 fn free_domain() -> String {
     let mounts: Vec<_> = cache::children("/sys/fs/erofs".as_ref()).collect();
     let names = || mounts.iter().filter_map(|path| path.file_name()?.to_str()?.split(',').next());

@@ -19,6 +19,7 @@ const HEDGE_DELAY: Duration = Duration::from_secs(1);
 /// A read whose image is still being reopened looks for it this often.
 const REOPENING_POLL: Duration = Duration::from_millis(10);
 
+/// The list holds no mount open: each lives as long as its client or its bootstrap's object.
 #[derive(Default)]
 pub struct DomainMounts {
     /// The oldest is first.

@@ -20,6 +20,7 @@ use lazuli_engine::cache::kernel::KernelFile;
 
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
 
+/// What an object's file holds.
 pub enum Content {
     Bootstrap(Arc<Served>),
     /// The store stays open with its file.
@@ -27,6 +28,7 @@ pub enum Content {
 }
 
 impl Content {
+    /// The file in the kernel's store.
     pub fn file(&self) -> Option<&Arc<KernelFile>> {
         match self {
             Self::Bootstrap(served) => Some(&served.bootstrap),
@@ -35,6 +37,7 @@ impl Content {
     }
 }
 
+/// A file that the kernel has open in its store.
 pub struct Object {
     pub descriptor: Arc<OwnedFd>,
     /// The kernel's name for the file.
@@ -47,7 +50,8 @@ pub struct Object {
     closed: SetOnce<()>,
 }
 
-/// The kernel puts a file behind the descriptor a moment after the answer to its OPEN.
+/// Waits for the file that the kernel puts behind the descriptor, a moment after the answer to its
+/// OPEN.
 pub fn wait_for_file(descriptor: &OwnedFd, gives_up: impl Fn() -> bool) -> bool {
     while seek(descriptor, SeekFrom::Start(0)) == Err(Errno::NOBUFS) {
         if gives_up() {
@@ -59,6 +63,7 @@ pub fn wait_for_file(descriptor: &OwnedFd, gives_up: impl Fn() -> bool) -> bool 
 }
 
 impl Object {
+    /// Makes an object whose content is not known yet.
     pub fn new(descriptor: Arc<OwnedFd>, key: String) -> Arc<Self> {
         Arc::new(Self {
             descriptor,
@@ -70,6 +75,7 @@ impl Object {
         })
     }
 
+    /// Whether [`Self::set_content`] has been called.
     pub fn has_content(&self) -> bool {
         self.content.get().is_some()
     }

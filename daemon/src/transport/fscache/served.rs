@@ -10,10 +10,10 @@ use tokio::task::JoinSet;
 use lazuli_engine::cache::kernel::{KernelFile, Pages};
 use lazuli_engine::{FailureLog, Image, Keep, Session};
 
-/// The first holds all device slots.
+/// The bootstrap is written in pieces, of which the first holds all device slots.
 const BOOTSTRAP_PIECE_PAGES: u32 = 256;
 
-/// Lasts while the client that asked for it is connected, and then while it is mounted.
+/// One mount over fscache. It lasts while its client is connected, and then while it is mounted.
 pub struct Served {
     pub names: FscacheNames,
     pub session: Arc<Session>,
@@ -23,7 +23,7 @@ pub struct Served {
     _keep: Keep,
 }
 
-/// FscacheNames the bootstrap as the kernel gets it, so an old file of that name has the same content.
+/// Names the bootstrap as the kernel gets it, so an old file of that name has the same content.
 pub(super) fn fingerprint(image: &Image) -> String {
     let mut hasher = blake3::Hasher::new();
     hasher.update(image.bootstrap_path.file_name().unwrap_or_default().as_encoded_bytes());
@@ -34,7 +34,8 @@ pub(super) fn fingerprint(image: &Image) -> String {
 }
 
 impl Served {
-    /// Needs a runtime's context.
+    /// Prepares the mount, and prefetches once the kernel has opened its blobs. Needs a runtime's
+    /// context.
     pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: Keep) -> Arc<Self> {
         let pages = session.image.bootstrap.bytes().len() as u64 / BLOCK_SIZE;
         let bootstrap = KernelFile::new(names.fsid.clone(), pages as u32);

@@ -21,7 +21,7 @@ use lazuli_engine::Ticket;
 use lazuli_engine::cache::Cache;
 use lazuli_engine::cache::kernel::Device;
 
-/// Before an object's id, in the keeper's names.
+/// The keeper holds each object under this prefix and its id.
 pub const OBJECTS: &str = "fscache/objects/";
 /// The kernel asks for room for as long as there is none, even if all that is left is in use.
 const CULL_INTERVAL: Duration = Duration::from_secs(2);
@@ -32,10 +32,11 @@ const FREE_PERCENT_AFTER_CULL: u64 = 7;
 #[derive(Serialize, Deserialize)]
 pub struct Note {
     pub key: String,
-    /// For a bootstrap.
+    /// A bootstrap's note says which session to reopen.
     pub image: Option<Ticket>,
 }
 
+/// A bound device, and all that the kernel has open through it.
 pub struct Server {
     pub device: Device,
     pub domain: String,
@@ -46,7 +47,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns when the other end of `stop` closes. Needs a runtime's context.
+    /// Answers the kernel until the other end of `stop` closes. Needs a runtime's context.
     pub fn run(&self, stop: &PipeReader) {
         let mut buffer = [0; message::MAX_SIZE];
         let mut culling: Option<(JoinHandle<()>, Instant)> = None;
@@ -118,7 +119,7 @@ impl Server {
         })
     }
 
-    /// The keeper has the descriptor before the kernel has the answer, so it has all that are open.
+    /// Answers an OPEN. The keeper gets the descriptor first, so it has all that are open.
     fn open(
         &self,
         request: u32,
@@ -145,6 +146,7 @@ impl Server {
         self.keeper.keep(&format!("{OBJECTS}{id}"), Kept::new([object.descriptor.clone()], note));
     }
 
+    /// Lets go of an object, and has the keeper do so too.
     pub fn close(&self, id: u32) {
         let object = self.objects.lock().remove(&id);
         self.keeper.forget(&format!("{OBJECTS}{id}"));

@@ -21,6 +21,7 @@ use super::port::{CHUNK_SIZE, Job, Kind, Port};
 pub const COMMAND: &str = "vm-init";
 pub(super) const MODULE_PREFIX: &str = "module";
 
+/// Why the guest cannot run its job.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("this command is the first process of a guest of `lazuli run --vm`")]
@@ -43,7 +44,8 @@ pub enum Error {
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// Returns only with an error that the host could not be told. Otherwise the host cuts the power.
+/// Runs the job. It returns only with an error that the host could not be told; otherwise the host
+/// cuts the power.
 pub fn init() -> Result<()> {
     if !rustix::process::getpid().is_init() {
         return Err(Error::NotInit);
@@ -83,7 +85,7 @@ fn run(port: &Arc<Port>) -> Result<u8> {
     Ok(code)
 }
 
-/// Leaves the calling thread with the user's identity.
+/// Starts the command, and leaves the calling thread with the user's identity.
 fn spawn(process: &Process) -> io::Result<Child> {
     let user = process.user();
     let groups: Vec<_> =

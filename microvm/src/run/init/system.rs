@@ -18,7 +18,7 @@ use super::{Error, MODULE_PREFIX, Result};
 
 /// Drivers find their devices in the background.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(10);
-/// Lets the kernel unpack a compressed module.
+/// This flag lets the kernel unpack a compressed module.
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
@@ -48,7 +48,7 @@ fn wait_for<T>(mut find: impl FnMut() -> Option<T>) -> Option<T> {
     }
 }
 
-/// Loads the modules first.
+/// Loads the modules, and opens the serial port to the host.
 pub fn open_port() -> Result<OwnedFd> {
     let modules =
         (0..).map_while(|position| File::open(format!("/{MODULE_PREFIX}{position}")).ok());
