@@ -69,7 +69,7 @@ impl Disk {
     #[cfg(target_os = "linux")]
     fn mount(&self) -> Result<()> {
         let mut image = self.image.open(self.prefetch)?;
-        Ok(image.persist(|image| lazuli_client::mount::lazy_disk(image, &self.file))?)
+        Ok(image.retry_after_restart(|image| lazuli_client::mount::lazy_disk(image, &self.file))?)
     }
 
     #[cfg(not(target_os = "linux"))]

@@ -65,7 +65,10 @@ impl Client {
     }
 
     /// Asks the next daemon if this one is lost, so the request must depend on no earlier one.
-    pub(super) fn insist<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
+    pub(super) fn ask_across_restarts<T: DeserializeOwned>(
+        &mut self,
+        request: &Request,
+    ) -> Result<T> {
         for _ in 1..ATTEMPTS {
             match self.ask(request) {
                 Err(Error::Connection(_)) => *self = Self::connect(&self.cache)?,
@@ -77,7 +80,7 @@ impl Client {
 
     /// Describes the daemon, its mounts and its images.
     pub fn status(&mut self) -> Result<Status> {
-        self.insist(&Request::Status)
+        self.ask_across_restarts(&Request::Status)
     }
 
     /// Tells the daemon that the mount at `path` is gone.
@@ -87,22 +90,22 @@ impl Client {
 
     /// Lists both stores, with the images that use each entry.
     pub fn list_cache(&mut self) -> Result<Listing> {
-        self.insist(&Request::ListCache)
+        self.ask_across_restarts(&Request::ListCache)
     }
 
     /// Removes what no mount uses, and returns it.
     pub fn prune_cache(&mut self) -> Result<Vec<Entry>> {
-        self.insist(&Request::PruneCache)
+        self.ask_across_restarts(&Request::PruneCache)
     }
 
     /// Stops keeping a pulled image, and returns what was removed with it.
     pub fn remove_pulled(&mut self, image: &Reference) -> Result<Vec<Entry>> {
-        self.insist(&Request::RemovePulled(image.clone()))
+        self.ask_across_restarts(&Request::RemovePulled(image.clone()))
     }
 
     /// Checks the cache against its digests, and makes it forget what is damaged.
     pub fn verify_cache(&mut self) -> Result<Verdict> {
-        self.insist(&Request::VerifyCache)
+        self.ask_across_restarts(&Request::VerifyCache)
     }
 
     /// Makes the running daemon become `binary`, and returns its pid once it serves again.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use lazuli_engine::disk::link::Purpose;
+use lazuli_engine::disk::wire::Purpose;
 use lazuli_engine::{Holder, OpenRequest, Progress, Summary};
 use lazuli_rafs::Trace;
 
@@ -28,7 +28,7 @@ impl Client {
     /// Opens an image in the store that `transport` reads.
     pub fn open(mut self, mut request: OpenRequest, transport: Transport) -> Result<OpenImage> {
         let Opened { summary, fscache } =
-            self.insist(&Request::Open(request.clone().into(), transport))?;
+            self.ask_across_restarts(&Request::Open(request.clone().into(), transport))?;
         let digest = summary.digest.parse().map_err(io::Error::other)?;
         request.reference = request.reference.with_digest(digest);
         Ok(OpenImage { client: self, request, transport, info: summary, fscache })
@@ -37,7 +37,7 @@ impl Client {
 
 impl OpenImage {
     /// Repeats `action` with the next daemon, if this one was lost during it. It must undo what it began.
-    pub fn persist<T, E: From<Error>>(
+    pub fn retry_after_restart<T, E: From<Error>>(
         &mut self,
         mut action: impl FnMut(&Self) -> std::result::Result<T, E>,
     ) -> std::result::Result<T, E> {
@@ -58,9 +58,9 @@ impl OpenImage {
     }
 
     /// Returns a socket on which the daemon speaks [`lazuli_engine::disk::wire`].
-    pub fn new_link(&self, purpose: Purpose) -> Result<UnixStream> {
+    pub fn new_disk_socket(&self, purpose: Purpose) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        self.client.ask_with(&Request::Link(purpose), theirs).map(|()| ours)
+        self.client.ask_with(&Request::ServeDisk(purpose), theirs).map(|()| ours)
     }
 
     /// Has the daemon list a mount of this image.
@@ -83,7 +83,7 @@ impl OpenImage {
 
     /// Fetches the whole image, and keeps it in the cache until `lazuli cache rm`.
     pub fn pull_and_keep(&mut self, report: &mut dyn FnMut(Progress)) -> mount::Result<Progress> {
-        self.persist(|image| mount::pull(image, true, report))
+        self.retry_after_restart(|image| mount::pull(image, true, report))
     }
 
     /// What this mount read, or with `all`, what every mount of the image on this node did.
@@ -102,14 +102,15 @@ impl Holder for OpenImage {
     }
 
     fn pack_contents(&mut self) -> io::Result<Trace> {
-        self.persist(Self::pack).map_err(io::Error::other)
+        self.retry_after_restart(Self::pack).map_err(io::Error::other)
     }
 
     fn pull(&mut self, report: &mut dyn FnMut(Progress)) -> io::Result<Progress> {
-        self.persist(|image| mount::pull(image, false, report)).map_err(io::Error::other)
+        self.retry_after_restart(|image| mount::pull(image, false, report))
+            .map_err(io::Error::other)
     }
 
-    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
-        self.persist(|image| image.new_link(purpose)).map_err(io::Error::other)
+    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
+        self.retry_after_restart(|image| image.new_disk_socket(purpose)).map_err(io::Error::other)
     }
 }

@@ -8,7 +8,7 @@ use lazuli_rafs::Trace;
 use lazuli_rafs::layout::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::link::Purpose;
+use crate::disk::wire::Purpose;
 use crate::{Prefetch, Session};
 
 /// Keeps an image open.
@@ -16,8 +16,8 @@ pub trait Holder: Send {
     fn summary(&self) -> &Summary;
     fn pack_contents(&mut self) -> io::Result<Trace>;
     fn pull(&mut self, report: &mut dyn FnMut(Progress)) -> io::Result<Progress>;
-    /// A socket on which the engine speaks [`crate::disk::link`].
-    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream>;
+    /// A socket on which the engine speaks [`crate::disk::wire`].
+    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream>;
 }
 
 /// An image as it was when it was opened.

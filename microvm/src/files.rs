@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use lazuli_engine::cache::{Cache, holds};
-use lazuli_engine::disk::Stored;
-use lazuli_engine::disk::link::Purpose;
+use lazuli_engine::disk::wire::Purpose;
+use lazuli_engine::disk::{self, Stored};
 use lazuli_engine::{Holder, Progress};
 use tempfile::NamedTempFile;
 
@@ -73,8 +73,7 @@ fn writing(path: &Path) -> impl FnOnce(io::Error) -> Error {
 /// Pulls the image. After that, whatever is not stored is zeros.
 fn pull(image: &mut dyn Holder, mut report: impl FnMut(Progress)) -> Result<Stored> {
     let pulled = image.pull(&mut report).map_err(Error::Pull)?;
-    let stored =
-        image.link(Purpose::Disk).and_then(|link| Stored::receive(&link)).map_err(Error::Pull)?;
+    let (_, stored) = disk::connect(|| image.connect(Purpose::Disk)).map_err(Error::Pull)?;
     // Between two daemons nothing holds the image, and the next may have evicted some of it.
     let blobs = stored.runs().into_iter().filter(|run| run.part > 0);
     if blobs.map(|run| run.bytes.end - run.bytes.start).sum::<u64>() != pulled.bytes {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use lazuli_engine::cache::Entry;
-use lazuli_engine::disk::link::Purpose;
+use lazuli_engine::disk::wire::Purpose;
 use lazuli_engine::{OpenRequest, Summary};
 use lazuli_registry::Reference;
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ pub enum Request {
     /// Serves the mounted /dev/fuse whose descriptor follows the request. Gives `()`.
     Serve(View),
     /// Speaks [`lazuli_engine::disk::wire`] on the socket that follows the request. Gives `()`.
-    Link(Purpose),
+    ServeDisk(Purpose),
     /// Lists a mount of the open image. Gives `()`.
     Mounted(Mount),
     /// Stops listing the mount at this path. Gives `()`.

@@ -8,26 +8,26 @@ use crate::Mount;
 
 /// One line of a mountinfo file.
 #[derive(Debug)]
-pub struct Entry {
+pub struct MountEntry {
     pub device: String,
     escaped_path: Vec<u8>,
     pub filesystem: String,
 }
 
 /// Lists the mounts that the calling thread sees, in the order of mounting.
-pub fn read() -> io::Result<Vec<Entry>> {
+pub fn read() -> io::Result<Vec<MountEntry>> {
     of_thread("/proc/thread-self".as_ref())
 }
 
 /// As [`read`], for the thread with this folder in /proc.
-pub fn of_thread(folder: &Path) -> io::Result<Vec<Entry>> {
+pub fn of_thread(folder: &Path) -> io::Result<Vec<MountEntry>> {
     let parse = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
         let device = String::from_utf8_lossy(fields.nth(2)?).into_owned();
         let escaped_path = fields.nth(1)?.to_vec();
         let filesystem =
             String::from_utf8_lossy(fields.skip_while(|field| field != b"-").nth(1)?).into_owned();
-        Some(Entry { device, escaped_path, filesystem })
+        Some(MountEntry { device, escaped_path, filesystem })
     };
     Ok(std::fs::read(folder.join("mountinfo"))?
         .split(|&byte| byte == b'\n')
@@ -36,11 +36,11 @@ pub fn of_thread(folder: &Path) -> io::Result<Vec<Entry>> {
 }
 
 /// The topmost mount at a canonical path.
-pub fn at(path: &Path) -> io::Result<Option<Entry>> {
+pub fn at(path: &Path) -> io::Result<Option<MountEntry>> {
     Ok(read()?.into_iter().rfind(|entry| entry.is_at(path)))
 }
 
-impl Entry {
+impl MountEntry {
     fn is_at(&self, path: &Path) -> bool {
         let escape = |&byte: &u8| match byte {
             b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),

@@ -7,13 +7,12 @@ use std::sync::OnceLock;
 use std::time::Instant;
 
 use lazuli_engine::Holder;
-use lazuli_engine::disk::Piece;
-use lazuli_engine::disk::link::{MAX_FAILED_LINKS, Purpose, Retries};
+use lazuli_engine::disk::{Piece, Retries};
 use lazuli_engine::sys::map_immutable;
 use lazuli_rafs::{Bootstrap, Extent};
 use parking_lot::Mutex;
 
-use crate::link::Link;
+use crate::connection::DiskConnection;
 use crate::{Entry, Result};
 
 /// A read that is not cached is asked for in parts of this size.
@@ -22,20 +21,25 @@ const STEP: usize = 2 << 20;
 /// The tree of an image's files.
 pub struct Image {
     bootstrap: Bootstrap,
-    links: Links,
+    connections: Connections,
     holder: Mutex<Box<dyn Holder>>,
 }
 
-/// A link, and the one that replaced it when its daemon died. Readers follow the chain without a lock.
-struct Links(Link, OnceLock<Box<Links>>);
+/// A connection, and the one that replaced it when its daemon died. Readers follow the chain without a lock.
+struct Connections(DiskConnection, OnceLock<Box<Connections>>);
 
 impl Image {
     /// Reads through an engine that is open already, such as the daemon's.
     pub fn over(mut holder: Box<dyn Holder>) -> Result<Self> {
-        let link = connect(&mut *holder)?;
-        let size = link.stored.layout.parts[0].end as usize;
-        let bootstrap = Bootstrap::parse(map_immutable(&link.stored.files[0])?.slice(..size))?;
-        Ok(Self { bootstrap, links: Links(link, OnceLock::new()), holder: Mutex::new(holder) })
+        let connection = DiskConnection::new(&mut *holder)?;
+        let size = connection.stored.layout.parts[0].end as usize;
+        let bootstrap =
+            Bootstrap::parse(map_immutable(&connection.stored.files[0])?.slice(..size))?;
+        Ok(Self {
+            bootstrap,
+            connections: Connections(connection, OnceLock::new()),
+            holder: Mutex::new(holder),
+        })
     }
 
     /// The digest of its manifest.
@@ -73,10 +77,11 @@ impl Image {
         Ok(Entry { image: self, inode })
     }
 
-    fn newest(&self) -> &Links {
-        let chain =
-            std::iter::successors(Some(&self.links), |links| links.1.get().map(|next| &**next));
-        chain.last().unwrap_or(&self.links)
+    fn newest(&self) -> &Connections {
+        let chain = std::iter::successors(Some(&self.connections), |connections| {
+            connections.1.get().map(|next| &**next)
+        });
+        chain.last().unwrap_or(&self.connections)
     }
 
     /// Fills `buffer`, which has the extent's size.
@@ -94,18 +99,18 @@ impl Image {
     }
 
     pub(crate) fn hint(&self, extent: &Extent) {
-        let link = &self.newest().0;
+        let connection = &self.newest().0;
         let piece = Piece { part: extent.blob + 1, bytes: extent.bytes.clone() };
-        if !link.stored.holds(&piece) {
-            link.hint(&piece);
+        if !connection.stored.holds(&piece) {
+            connection.hint(&piece);
         }
     }
 
     fn fetch(&self, piece: &Piece) -> io::Result<Vec<u8>> {
         let mut retries = Retries::new(Instant::now());
         loop {
-            let Links(link, next) = self.newest();
-            if let Some(answer) = link.fetch(piece) {
+            let Connections(connection, next) = self.newest();
+            if let Some(answer) = connection.fetch(piece) {
                 return answer;
             }
             if !retries.may_ask_again(Instant::now()) {
@@ -113,19 +118,9 @@ impl Image {
             }
             let mut holder = self.holder.lock();
             if next.get().is_none() {
-                _ = next.set(Links(connect(&mut **holder)?, OnceLock::new()).into());
+                _ = next
+                    .set(Connections(DiskConnection::new(&mut **holder)?, OnceLock::new()).into());
             }
-        }
-    }
-}
-
-/// A daemon may die between making a link and describing it.
-fn connect(holder: &mut dyn Holder) -> io::Result<Link> {
-    let mut attempts = 1..MAX_FAILED_LINKS;
-    loop {
-        match Link::new(holder.link(Purpose::Files)?) {
-            Err(_) if attempts.next().is_some() => {}
-            other => return other,
         }
     }
 }

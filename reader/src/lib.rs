@@ -20,9 +20,9 @@
 //! between threads. The cache's files are mapped, so nothing else may change them meanwhile.
 #![warn(missing_docs)]
 
+mod connection;
 mod entry;
 mod image;
-mod link;
 mod store;
 
 use std::io;

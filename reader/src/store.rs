@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use lazuli_engine::cache::{self, Backing, Cache, Limit};
-use lazuli_engine::disk::link::Purpose;
+use lazuli_engine::disk::wire::Purpose;
 use lazuli_engine::{Engine, Holder, OpenRequest, Prefetch, Progress, Runtimes, Session, Summary};
 use lazuli_rafs::Trace;
 
@@ -147,7 +147,7 @@ impl Holder for Held {
         self.shared.runtimes().main.block_on(pulling).map_err(io::Error::other)
     }
 
-    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
+    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let _context = self.shared.runtimes().main.enter();
         lazuli_engine::disk::serve(self.session.clone(), purpose, theirs, Box::new(()))?;

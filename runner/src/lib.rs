@@ -2,6 +2,10 @@
 //!
 //! runc is the first process of a PID namespace of its own and dies with the thread that started
 //! it. So the kernel takes the container and its mounts down however this process ends.
+//!
+//! `spec` says what runc is to run, `bundle` is the container's folder, and `supervise` follows it.
+//! The image's config and files are untrusted, so its paths are resolved inside its root.
+//! [`doctor`] tries out what this machine supports.
 
 mod bundle;
 mod devices;
@@ -24,7 +28,7 @@ use oci_spec::runtime::Process;
 use self::bundle::Bundle;
 pub use self::image::run_image;
 pub use self::settings::{Settings, Until, Volume};
-pub use self::signals::{Caught, ENDING};
+pub use self::signals::{CaughtSignals, ENDING};
 
 /// Why a container cannot be run.
 #[derive(Debug, thiserror::Error)]
@@ -101,7 +105,7 @@ pub fn run(
     let image_root = image_root.canonicalize().map_err(|e| Error::Root(image_root.into(), e))?;
     let spec = spec::build(&image_root, &config.config().clone().unwrap_or_default(), settings)?;
     // Signals are caught before there is anything to clean up, and until that is done.
-    let mut signals = signals::Caught::new().map_err(Error::Runc)?;
+    let mut signals = signals::CaughtSignals::new().map_err(Error::Runc)?;
     let bundle = Bundle::create(scratch, &image_root, &spec, settings.ids.idmap())
         .map_err(|e| Error::Scratch(scratch.into(), e))?;
     std::thread::scope(|scope| {

@@ -19,9 +19,9 @@ static RUNNING: Mutex<Option<(usize, Arc<AtomicBool>)>> = Mutex::new(None);
 
 /// While this lives, signals queue up in it instead of ending the process.
 #[derive(Debug)]
-pub struct Caught(pub Signals);
+pub struct CaughtSignals(pub Signals);
 
-impl Caught {
+impl CaughtSignals {
     /// Begins to catch signals. SIGHUP stays ignored under nohup.
     pub fn new() -> io::Result<Self> {
         let mut running = RUNNING.lock();
@@ -44,7 +44,7 @@ impl Caught {
     }
 }
 
-impl Drop for Caught {
+impl Drop for CaughtSignals {
     fn drop(&mut self) {
         if let Some((count, idle)) = &mut *RUNNING.lock() {
             *count -= 1;

@@ -15,7 +15,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::bundle::Bundle;
-use super::signals::{self, Caught};
+use super::signals::{self, CaughtSignals};
 use super::{Error, Outcome, Result, Until, output, sys};
 
 const PORT_INTERVAL: Duration = Duration::from_millis(10);
@@ -35,7 +35,7 @@ struct Runc {
 }
 
 /// Runs the bundle's container until it exits, a signal ends it, or `until` is met.
-pub fn run(bundle: &Bundle, until: &Until, caught: &mut Caught) -> Result<Outcome> {
+pub fn run(bundle: &Bundle, until: &Until, caught: &mut CaughtSignals) -> Result<Outcome> {
     if let Some(port) = until.port.filter(|&port| is_open(port)) {
         return Err(Error::PortInUse(port));
     }

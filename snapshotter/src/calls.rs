@@ -8,8 +8,8 @@ use super::api::{
     CommitRequest, Info, Infos, KeyRequest, Kind, Labels, ListRequest, Mounts, Timestamp,
     UpdateRequest, Usage,
 };
+use super::database::{Content, Record, SnapshotDatabase};
 use super::filter::Filters;
-use super::store::{Content, Record, Store};
 use super::{Error, Result, Snapshotter, at, layers, overlay, usage};
 
 /// A label without a value is none.
@@ -32,21 +32,21 @@ impl Snapshotter {
 
     /// The answer tells containerd to look for the layer among the committed ones.
     fn skip(&self, request: KeyRequest, content: Content) -> Result<Error> {
-        let mut store = self.store.lock();
-        let record = new_record(&store, request, Kind::Committed, content)?;
+        let mut database = self.database.lock();
+        let record = new_record(&database, request, Kind::Committed, content)?;
         let answer = Error::Exists(layers::chain_id(&record).into());
-        store.put(record).map(|()| answer)
+        database.put(record).map(|()| answer)
     }
 
     fn begin(&self, request: KeyRequest, kind: Kind, content: Content) -> Result<Mounts> {
-        let mut store = self.store.lock();
-        let record = new_record(&store, request, kind, content)?;
-        let mut owner = self.stack(&store, &record)?.root_owner()?;
+        let mut database = self.database.lock();
+        let record = new_record(&database, request, kind, content)?;
+        let mut owner = self.stack(&database, &record)?.root_owner()?;
         if let Some(idmap) = overlay::idmap(&record)? {
             owner = idmap.on_host(owner);
         }
         // The id is taken now, so that no later snapshot finds what a failure leaves here.
-        store.next_id += 1;
+        database.next_id += 1;
         let folder = self.folder(record.id);
         let files = self.files(record.id);
         let create = || {
@@ -57,8 +57,8 @@ impl Snapshotter {
             chown(&files, Some(owner.0), Some(owner.1))
         };
         create().map_err(at(&folder))?;
-        store.put(record.clone())?;
-        drop(store);
+        database.put(record.clone())?;
+        drop(database);
         self.sweep_soon();
         if let Some(image) = record.image() {
             self.pins.lock().insert(record.id, image.pin(self.host.cache()));
@@ -69,7 +69,7 @@ impl Snapshotter {
     }
 
     fn find(&self, plugin: &str, key: &str) -> Result<Record> {
-        self.store.lock().get(plugin, key).cloned()
+        self.database.lock().get(plugin, key).cloned()
     }
 
     pub(super) fn mounts(self: &Arc<Self>, request: &KeyRequest) -> Result<Mounts> {
@@ -83,19 +83,19 @@ impl Snapshotter {
 
     pub(super) fn commit(self: &Arc<Self>, request: CommitRequest) -> Result<()> {
         let CommitRequest { snapshotter: plugin, name, key, labels, parent } = request;
-        let check = |store: &Store| {
-            store.check_is_free(&plugin, &name)?;
-            match store.get(&plugin, &key)? {
+        let check = |database: &SnapshotDatabase| {
+            database.check_is_free(&plugin, &name)?;
+            match database.get(&plugin, &key)? {
                 record if record.kind != Kind::Active => {
                     Err(Error::State(key.clone(), "is not active"))
                 }
-                record if !parent.is_empty() && parent != store.info(record).parent => {
+                record if !parent.is_empty() && parent != database.info(record).parent => {
                     Err(Error::Invalid("a snapshot cannot be given another parent".into()))
                 }
                 record => Ok(record.clone()),
             }
         };
-        let record = check(&self.store.lock())?;
+        let record = check(&self.database.lock())?;
         let usage = match record.image() {
             Some(image) => {
                 self.accept_bootstrap(&record, image)?;
@@ -108,14 +108,14 @@ impl Snapshotter {
             }
             None => self.sync_layers().and_then(|()| usage::of_folder(&self.files(record.id)))?,
         };
-        let mut store = self.store.lock();
-        if check(&store)?.id != record.id {
+        let mut database = self.database.lock();
+        if check(&database)?.id != record.id {
             return Err(Error::State(key, "was replaced during its commit"));
         }
         let kind = Kind::Committed;
         let labels = without_empty(labels);
         let now = Timestamp::now();
-        store.put(Record { name, kind, labels, created: now, updated: now, usage, ..record })?;
+        database.put(Record { name, kind, labels, created: now, updated: now, usage, ..record })?;
         self.sweep_soon();
         Ok(())
     }
@@ -125,26 +125,26 @@ impl Snapshotter {
     }
 
     fn discard(&self, plugin: &str, key: &str) -> Result<()> {
-        let mut store = self.store.lock();
-        let record = store.get(plugin, key)?.clone();
-        if store.records.values().any(|other| other.parent == Some(record.id)) {
+        let mut database = self.database.lock();
+        let record = database.get(plugin, key)?.clone();
+        if database.records.values().any(|other| other.parent == Some(record.id)) {
             return Err(Error::State(record.name, "has children, which must be removed first"));
         }
-        store.remove(record.id)?;
+        database.remove(record.id)?;
         self.pins.lock().remove(&record.id);
         _ = self.sweeper.send(record.image().map(|image| image.files.clone()).unwrap_or_default());
         Ok(())
     }
 
     pub(super) fn stat(self: &Arc<Self>, request: &KeyRequest) -> Result<Infos> {
-        let store = self.store.lock();
-        Ok(Infos { infos: vec![store.info(store.get(&request.snapshotter, &request.key)?)] })
+        let database = self.database.lock();
+        Ok(Infos { infos: vec![database.info(database.get(&request.snapshotter, &request.key)?)] })
     }
 
     pub(super) fn update(self: &Arc<Self>, request: UpdateRequest) -> Result<Infos> {
         let UpdateRequest { snapshotter, info, mask } = request;
-        let mut store = self.store.lock();
-        let mut record = store.get(&snapshotter, &info.name)?.clone();
+        let mut database = self.database.lock();
+        let mut record = database.get(&snapshotter, &info.name)?.clone();
         if mask.paths.is_empty() {
             record.labels = info.labels.clone();
         }
@@ -160,15 +160,19 @@ impl Snapshotter {
         }
         let record =
             Record { labels: without_empty(record.labels), updated: Timestamp::now(), ..record };
-        let infos = vec![store.info(&record)];
-        store.put(record).map(|()| Infos { infos })
+        let infos = vec![database.info(&record)];
+        database.put(record).map(|()| Infos { infos })
     }
 
     pub(super) fn list(self: &Arc<Self>, request: &ListRequest) -> Result<Vec<Info>> {
         let filters = Filters::parse(&request.filters)?;
-        let store = self.store.lock();
-        let records = store.records.values().filter(|record| record.plugin == request.snapshotter);
-        Ok(records.map(|record| store.info(record)).filter(|info| filters.accept(info)).collect())
+        let database = self.database.lock();
+        let records =
+            database.records.values().filter(|record| record.plugin == request.snapshotter);
+        Ok(records
+            .map(|record| database.info(record))
+            .filter(|info| filters.accept(info))
+            .collect())
     }
 
     pub(super) fn usage(self: &Arc<Self>, request: &KeyRequest) -> Result<Usage> {
@@ -181,16 +185,21 @@ impl Snapshotter {
     }
 }
 
-fn new_record(store: &Store, request: KeyRequest, kind: Kind, content: Content) -> Result<Record> {
+fn new_record(
+    database: &SnapshotDatabase,
+    request: KeyRequest,
+    kind: Kind,
+    content: Content,
+) -> Result<Record> {
     let KeyRequest { snapshotter: plugin, key: name, parent, labels } = request;
-    let parent = match store.get(&plugin, &parent) {
+    let parent = match database.get(&plugin, &parent) {
         _ if parent.is_empty() => None,
         Ok(record) if record.kind == Kind::Committed => Some(record.id),
         Ok(_) => return Err(Error::Invalid(format!("the parent {parent:?} is not committed"))),
         Err(_) => return Err(Error::NoParent(parent)),
     };
-    store.check_is_free(&plugin, &name)?;
-    let id = store.next_id;
+    database.check_is_free(&plugin, &name)?;
+    let id = database.next_id;
     let labels = without_empty(labels);
     let now = Timestamp::now();
     let usage = Usage::default();

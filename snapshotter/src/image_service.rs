@@ -13,7 +13,7 @@ use tonic::body::Body;
 use super::Snapshotter;
 use super::api::{Auth, PullRequest};
 use super::grpc::{self, Request, Response};
-use super::vault::{Loan, Vault};
+use super::secrets::{OfferedSecret, SecretsFile};
 
 const DEFAULT_CONTAINERD: &str = "/run/containerd/containerd.sock";
 const SERVICES: [&str; 2] = ["/runtime.v1.ImageService/", "/runtime.v1alpha2.ImageService/"];
@@ -38,18 +38,23 @@ async fn forward(this: &Snapshotter, containerd: &Path, request: Request) -> io:
     let body =
         Limited::new(body, MAX_REQUEST_SIZE).collect().await.map_err(io::Error::other)?.to_bytes();
 
-    let loan = head.uri.path().ends_with("/PullImage").then(|| lend(&this.vault, &body)).flatten();
+    let offered = head
+        .uri
+        .path()
+        .ends_with("/PullImage")
+        .then(|| offer_secret(&this.secrets_file, &body))
+        .flatten();
     let response =
         grpc::send(containerd, http::Request::from_parts(head, Body::new(Full::new(body)))).await?;
     // A failure has its status in the head, and a success after its message.
-    if let Some(loan) = loan.filter(|_| !response.headers().contains_key("grpc-status")) {
-        loan.keep();
+    if let Some(offered) = offered.filter(|_| !response.headers().contains_key("grpc-status")) {
+        offered.keep();
         this.sweep_soon();
     }
     Ok(response)
 }
 
-fn lend<'a>(vault: &'a Vault, frame: &[u8]) -> Option<Loan<'a>> {
+fn offer_secret<'a>(secrets_file: &'a SecretsFile, frame: &[u8]) -> Option<OfferedSecret<'a>> {
     let request = PullRequest::decode(frame.get(FRAME_HEADER_SIZE..)?).ok()?;
     let Auth { username, password, auth, identity_token } = request.auth?;
     let credential = match () {
@@ -57,5 +62,5 @@ fn lend<'a>(vault: &'a Vault, frame: &[u8]) -> Option<Loan<'a>> {
         () if !identity_token.is_empty() => Credential::IdentityToken(identity_token),
         () => Credential::decode(&auth)?,
     };
-    Some(vault.lend(&request.image.name.parse().ok()?, credential))
+    Some(secrets_file.offer(&request.image.name.parse().ok()?, credential))
 }

@@ -12,7 +12,7 @@ use lazuli_registry::{Reference, sha256};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::api::{KeyRequest, Labels};
-use super::store::{Content, LazyImage, Record};
+use super::database::{Content, LazyImage, Record};
 use super::{Error, Result, Snapshotter, at};
 use lazuli_engine::cache::{children, sealed};
 
@@ -65,7 +65,7 @@ impl Snapshotter {
         }
         let layer = labels.get(LAYER).ok_or(Error::NoLabels)?;
         // A blob is its own diff ID.
-        let expected = match self.store.lock().get(plugin, parent) {
+        let expected = match self.database.lock().get(plugin, parent) {
             _ if parent.is_empty() => layer.clone(),
             Ok(parent) => sha256(format!("{} {layer}", chain_id(parent)).as_bytes()).to_string(),
             Err(_) => return Err(Error::NoParent(parent.clone())),

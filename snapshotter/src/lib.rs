@@ -1,22 +1,34 @@
 //! A snapshotter for containerd. Plain layers are folders of an overlay, and a lazy image is one mount beneath them.
 //!
 //! A call changes records and returns. Unmounting and deleting are left to `sweep`.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`grpc`], [`api`], `filter` | containerd's protocol |
+//! | `calls`, `layers`, `overlay`, `usage` | What each call does |
+//! | `database` | The snapshots' records |
+//! | `mount_folders` | The mounts beneath containerd's overlays |
+//! | `image_service`, `secrets` | kubelet's pull secrets |
+//!
+//! It runs in the daemon's process, which it knows only as a [`Host`]. So it must touch no mount
+//! either, and has a child make each ([`lazuli_protocol::job`]). It trusts containerd, but not the
+//! labels that an image or a pod can set. A mount folder's lock is taken before the database's.
 
 pub mod api;
 mod calls;
+mod database;
 mod error;
 mod filter;
 pub mod grpc;
 mod host;
 mod image_service;
-mod images;
 mod layers;
+mod mount_folders;
 mod overlay;
+mod secrets;
 mod settings;
-mod store;
 mod sweep;
 mod usage;
-mod vault;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -27,20 +39,20 @@ use lazuli_engine::cache::{Pin, create_private_folder};
 use lazuli_registry::Options;
 use parking_lot::Mutex;
 
+use self::database::SnapshotDatabase;
+pub use self::database::{LazyImage, VERSION as FORMAT};
 use self::error::at;
 pub use self::error::{Error, Result};
 pub use self::host::Host;
-use self::images::Sites;
+use self::mount_folders::MountFolders;
+use self::secrets::SecretsFile;
 pub use self::settings::Settings;
-use self::store::Store;
-pub use self::store::{LazyImage, VERSION as FORMAT};
-use self::vault::Vault;
 
 /// Folders in the root: each snapshot's own files, lazy images' mounts, and layers with shifted owners.
 const SNAPSHOTS: &str = "snapshots";
 const IMAGES: &str = "images";
 const MAPPED: &str = "mapped";
-const HEALTH_PATIENCE: Duration = Duration::from_secs(5);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running snapshotter. It lasts as long as its process.
 pub struct Snapshotter {
@@ -48,9 +60,9 @@ pub struct Snapshotter {
     root: PathBuf,
     settings: Settings,
     registry: Options,
-    store: Mutex<Store>,
-    sites: Sites,
-    vault: Vault,
+    database: Mutex<SnapshotDatabase>,
+    mount_folders: MountFolders,
+    secrets_file: SecretsFile,
     /// A pulled image's metadata is never evicted.
     pins: Mutex<HashMap<u64, Vec<Pin>>>,
     /// This takes the cache files of images that were removed, or none just to ask for a sweep.
@@ -83,20 +95,20 @@ impl Snapshotter {
         let Some(socket) = &settings.socket else { return Ok(None) };
         let usual_root = host.cache_folder().join("snapshotter");
         let root = create_root(settings.root.as_ref().unwrap_or(&usual_root))?;
-        let store = Store::open(&root.join("snapshots.redb"))?;
-        let pin = |record: &store::Record| Some((record.id, record.image()?.pin(host.cache())));
-        let pins = store.records.values().filter_map(pin).collect();
+        let database = SnapshotDatabase::open(&root.join("snapshots.redb"))?;
+        let pin = |record: &database::Record| Some((record.id, record.image()?.pin(host.cache())));
+        let pins = database.records.values().filter_map(pin).collect();
         let listener = grpc::listen(&*host, socket)?;
-        let vault = Vault::open(socket, settings.image_service.is_some())?;
+        let secrets_file = SecretsFile::open(socket, settings.image_service.is_some())?;
         let (sweeper, requests) = mpsc::channel();
         let snapshotter = Arc::new(Self {
-            registry: Options { pull_secrets: Some(vault.path.clone()), ..registry },
+            registry: Options { pull_secrets: Some(secrets_file.path.clone()), ..registry },
             pins: Mutex::new(pins),
-            store: Mutex::new(store),
-            sites: images::adopt_sites(&*host, &root),
+            database: Mutex::new(database),
+            mount_folders: mount_folders::adopt(&*host, &root),
             settings: settings.clone(),
             host,
-            vault,
+            secrets_file,
             root,
             sweeper,
         });
@@ -115,23 +127,23 @@ impl Snapshotter {
 
     /// The lazy images that containerd has pulled.
     pub fn images(&self) -> Vec<LazyImage> {
-        self.store.lock().images().cloned().collect()
+        self.database.lock().images().cloned().collect()
     }
 
     /// Whether the image was pulled with a secret that is gone now.
     pub fn lacks_secret(&self, image: &LazyImage) -> bool {
-        image.had_secret && !self.vault.covers(&image.reference)
+        image.had_secret && !self.secrets_file.covers(&image.reference)
     }
 
     /// The number of snapshots.
     pub fn count(&self) -> u64 {
-        self.store.lock().records.len() as u64
+        self.database.lock().records.len() as u64
     }
 
     /// Why containerd's calls would fail, if they would.
-    pub fn ailment(&self) -> Option<String> {
-        let store = self.store.try_lock_for(HEALTH_PATIENCE);
-        store.map_or(Some("the snapshot database does not answer".into()), |s| s.failure.clone())
+    pub fn health_problem(&self) -> Option<String> {
+        let database = self.database.try_lock_for(HEALTH_TIMEOUT);
+        database.map_or(Some("the snapshot database does not answer".into()), |s| s.failure.clone())
     }
 
     fn folder(&self, id: u64) -> PathBuf {

@@ -7,7 +7,7 @@ use lazuli_protocol::idmap::{self, IdMap};
 use lazuli_protocol::job::TREE;
 
 use super::api::{Kind, Mount, Mounts};
-use super::store::{Content, LazyImage, Record, Store};
+use super::database::{Content, LazyImage, Record, SnapshotDatabase};
 use super::{Error, Result, Snapshotter, at, layers};
 
 const UID_MAPPING: &str = "containerd.io/snapshot/uidmapping";
@@ -49,10 +49,10 @@ fn bind(source: &Path, kind: Kind) -> Mount {
 }
 
 impl Snapshotter {
-    pub(super) fn stack(&self, store: &Store, record: &Record) -> Result<Stack> {
+    pub(super) fn stack(&self, database: &SnapshotDatabase, record: &Record) -> Result<Stack> {
         let mut stack = Stack::default();
         // A bootstrap is unpacked on its own.
-        for layer in store.lineage(record.parent.filter(|_| record.image().is_none())) {
+        for layer in database.lineage(record.parent.filter(|_| record.image().is_none())) {
             match &layer.content {
                 Content::Lazy(image) => return Ok(Stack { image: Some(*image.clone()), ..stack }),
                 Content::Skipped(image) => {
@@ -68,7 +68,7 @@ impl Snapshotter {
 
     /// Makes the mounts that the description refers to.
     pub(super) fn describe_mounts(&self, record: &Record) -> Result<Mounts> {
-        let Stack { mut folders, image } = self.stack(&self.store.lock(), record)?;
+        let Stack { mut folders, image } = self.stack(&self.database.lock(), record)?;
         if let Some(LazyImage { reference, .. }) = &image {
             self.mount_image(&record.plugin, reference)?;
             folders.push(self.image_folder(&record.plugin, reference).join(TREE));

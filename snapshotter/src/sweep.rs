@@ -7,15 +7,15 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use super::api::{Kind, Timestamp};
+use super::database::LazyImage;
 use super::layers::is_being_unpacked;
-use super::store::LazyImage;
 use super::{Result, SNAPSHOTS, Snapshotter, at};
 use lazuli_engine::cache::children;
 
 /// Requests that come within this time share a sweep.
 const PAUSE: Duration = Duration::from_millis(500);
 /// A file of a removed image that is still in use after this long is left to the evictor.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
 const MAX_UNPACKING_SECONDS: i64 = 600;
 
@@ -36,7 +36,9 @@ pub fn run(snapshotter: &Snapshotter, requests: &Receiver<Vec<PathBuf>>) {
         snapshotter.delete_released(&mut released);
         is_pending |= !released.is_empty();
         let repository = |image: &LazyImage| image.reference.repository();
-        snapshotter.vault.retain(|| snapshotter.store.lock().images().map(repository).collect());
+        snapshotter
+            .secrets_file
+            .retain(|| snapshotter.database.lock().images().map(repository).collect());
         // containerd starts no container during a commit, so that should find little left to sync.
         let synced = snapshotter.is_unpacking_a_layer().then(|| snapshotter.sync_layers());
         is_pending |= synced.is_some();
@@ -58,7 +60,7 @@ impl Snapshotter {
     /// Whether containerd is unpacking a plain layer. One that was left behind does not count.
     fn is_unpacking_a_layer(&self) -> bool {
         let since = Timestamp::now().seconds - MAX_UNPACKING_SECONDS;
-        self.store.lock().records.values().any(|record| {
+        self.database.lock().records.values().any(|record| {
             (record.kind, record.image().is_none()) == (Kind::Active, true)
                 && is_being_unpacked(&record.name)
                 && record.created.seconds > since
@@ -67,24 +69,24 @@ impl Snapshotter {
 
     fn delete_folders(&self) -> Result<()> {
         let mut folders = Vec::from_iter(children(&self.root.join(SNAPSHOTS)));
-        let store = self.store.lock();
+        let database = self.database.lock();
         // A folder is made and recorded under this lock.
         folders.retain(|folder| {
             let id = folder.file_name().and_then(|name| name.to_str()?.parse().ok());
-            id.is_some_and(|id| !store.records.contains_key(&id))
+            id.is_some_and(|id| !database.records.contains_key(&id))
         });
-        drop(store);
+        drop(database);
         let delete = |folder: &PathBuf| fs::remove_dir_all(folder).map_err(at(folder));
         Vec::from_iter(folders.iter().map(delete)).into_iter().collect()
     }
 
     fn delete_released(&self, released: &mut Released) {
-        let store = self.store.lock();
+        let database = self.database.lock();
         released.retain(|file, since| {
-            since.elapsed() < RELEASE_PATIENCE
-                && !store.images().any(|image| image.files.contains(file))
+            since.elapsed() < RELEASE_TIMEOUT
+                && !database.images().any(|image| image.files.contains(file))
         });
-        drop(store);
+        drop(database);
         if released.is_empty() {
             return;
         }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::api::Usage;
-use super::store::LazyImage;
+use super::database::LazyImage;
 use super::{Result, Snapshotter, at};
 use lazuli_engine::cache::{SECTOR_SIZE, children};
 
@@ -33,10 +33,11 @@ impl Snapshotter {
     pub(super) fn usage_of_image(&self, image: &LazyImage) -> Result<Usage> {
         let entries = self.host.cache_entries().map_err(std::io::Error::other);
         let entries = entries.map_err(at(self.host.cache_folder()))?;
-        let store = self.store.lock();
+        let database = self.database.lock();
         let mut usage = Usage::default();
         for entry in entries.iter().filter(|entry| image.files.contains(&entry.name)) {
-            let sharing = store.images().filter(|other| other.files.contains(&entry.name)).count();
+            let sharing =
+                database.images().filter(|other| other.files.contains(&entry.name)).count();
             usage.size += entry.bytes / sharing.max(1) as u64;
             usage.inodes += 1;
         }

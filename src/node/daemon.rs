@@ -34,16 +34,16 @@ pub struct Daemon {
     /// Keep the kernel's descriptors in systemd's store, which the unit must allow
     #[arg(long)]
     fd_store: bool,
-    /// How an upgrade asks a binary whether it can take over.
-    #[arg(long, hide = true)]
-    rehearse: bool,
-    /// How other commands start it.
+    /// Says whether this binary can take over. Released daemons ask by this flag's name.
+    #[arg(long = "rehearse", hide = true)]
+    check_upgrade: bool,
+    /// Other commands start the daemon with this flag.
     #[arg(long, hide = true)]
     on_demand: bool,
-    /// How the keeper starts it.
+    /// The keeper starts the daemon with this flag.
     #[arg(long, hide = true)]
     resume: bool,
-    /// How it starts the keeper.
+    /// The daemon starts its keeper with this flag.
     #[arg(long, hide = true)]
     keeper: bool,
 }
@@ -54,7 +54,7 @@ impl Daemon {
             Self { on_demand: true, .. } => Role::OnDemand,
             Self { resume: true, .. } => Role::Resumed,
             Self { keeper: true, .. } => Role::Keeper,
-            Self { rehearse: true, .. } => Role::Rehearsal,
+            Self { check_upgrade: true, .. } => Role::UpgradeCheck,
             Self { fd_store, .. } => Role::Foreground { fd_store },
         };
         // A daemon that a command starts for some cache must not take the node's sockets.

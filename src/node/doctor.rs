@@ -22,13 +22,13 @@ pub struct Doctor {
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
-        let place = doctor::Place::new(&self.cache.folder)?;
-        let image: Reference = place.image.parse()?;
+        let probe = doctor::ProbeFolder::new(&self.cache.folder)?;
+        let image: Reference = probe.image.parse()?;
         let destination = Client::new(Default::default()).create(&image)?;
         let options = Default::default();
-        let building = lazuli_converter::build(&place.files, &destination, &options, &drop);
+        let building = lazuli_converter::build(&probe.files, &destination, &options, &drop);
         tokio::runtime::Runtime::new()?.block_on(building)?;
-        let transports = place.try_transports(&image);
+        let transports = probe.try_transports(&image);
         let programs = doctor::programs();
         let containerd = doctor::containerd(&self.containerd);
         let report = serde_json::json!({ "transports": transports, "programs": programs, "containerd": containerd });

@@ -78,14 +78,14 @@ pub(crate) fn pull(
 
 /// Mounts the image. It returns once `target` is usable and the pack's pages have been asked for.
 pub fn mount(image: &mut OpenImage, target: &Path, options: Options) -> Result<Mount> {
-    let mount = image.persist(|image| attach(image, target, options, false))?;
+    let mount = image.retry_after_restart(|image| attach(image, target, options, false))?;
     warm_pack(image, &mount.path, options);
     Ok(mount)
 }
 
 /// Mounts a container's own root, in a mount namespace that ends with the caller. It is not warmed.
 pub fn mount_privately(image: &mut OpenImage, target: &Path, options: Options) -> Result<Mount> {
-    image.persist(|image| attach(image, target, options, true))
+    image.retry_after_restart(|image| attach(image, target, options, true))
 }
 
 fn warm_pack(image: &OpenImage, root: &Path, options: Options) {

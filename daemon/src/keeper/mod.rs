@@ -25,7 +25,7 @@ use self::table::{Message, Table};
 use lazuli_protocol::program::{OWN, is_same_file};
 
 /// How long the daemon waits for its keeper.
-const PATIENCE: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A keeper that cannot run must not be started in a tight loop.
 const RESTART_PAUSE: Duration = Duration::from_millis(100);
 
@@ -140,7 +140,7 @@ impl Keeper {
 
     /// Replaces a keeper that dies.
     fn watch(self: &Arc<Self>, state: &mut State, socket: UnixStream, pid: u32) -> io::Result<()> {
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let keeper = self.clone();
         let socket = Arc::new(socket);
         state.process = Some((socket.clone(), pid));

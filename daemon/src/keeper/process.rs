@@ -19,7 +19,7 @@ const MAX_QUICK_FAILURES: usize = 10;
 const QUICK: Duration = Duration::from_secs(1);
 const FAILURE_PAUSE: Duration = Duration::from_millis(100);
 /// A successor dismisses this keeper once it serves. One that is silent for this long is killed.
-const SUCCESSOR_PATIENCE: Duration = Duration::from_secs(60);
+const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs as the keeper until a daemon dismisses it. Standard input is the socket to the daemon.
 pub fn keep(cache: &Path) -> io::Result<()> {
@@ -47,7 +47,7 @@ pub fn keep(cache: &Path) -> io::Result<()> {
                     Some((next, pid)) => {
                         on_trial = Pid::from_raw(pid.cast_signed());
                         let next = UnixStream::from(next);
-                        next.set_read_timeout(Some(SUCCESSOR_PATIENCE)).map(|()| next)?
+                        next.set_read_timeout(Some(SUCCESSOR_TIMEOUT)).map(|()| next)?
                     }
                     None => {
                         if let Some((mut child, started)) = child.take() {

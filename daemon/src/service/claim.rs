@@ -19,7 +19,7 @@ use crate::keeper::{Keeper, Kept};
 use lazuli_protocol::program::is_same_file;
 
 /// How long a daemon that is leaving may take to let go of the folder.
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 /// The keeper holds the locked folder and its socket under this name.
 const NAME: &str = "folder";
 
@@ -90,7 +90,7 @@ fn lock(
         if instead()? {
             return Ok(false);
         }
-        if start.elapsed() > LOCK_PATIENCE {
+        if start.elapsed() > LOCK_TIMEOUT {
             return Err(Error::Busy(path.into()));
         }
         std::thread::sleep(Duration::from_millis(2));

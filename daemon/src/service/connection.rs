@@ -12,19 +12,19 @@ use tokio::runtime::Handle;
 
 use super::server::Daemon;
 use super::{Error, Result, descriptors};
-use crate::transport::fscache::Served;
+use crate::transport::fscache::ServedMount;
 
-struct Connection<'a> {
+struct ClientConnection<'a> {
     daemon: &'a Daemon,
     socket: &'a UnixStream,
     session: Option<Arc<Session>>,
     /// This keeps the mount's names valid, if the image is in the kernel's store.
-    _served: Option<Arc<Served>>,
+    _served: Option<Arc<ServedMount>>,
 }
 
 /// Answers the client until it hangs up. Needs a runtime's context.
-pub fn converse(daemon: &Daemon, socket: &UnixStream) {
-    let mut connection = Connection { daemon, socket, session: None, _served: None };
+pub fn serve_client(daemon: &Daemon, socket: &UnixStream) {
+    let mut connection = ClientConnection { daemon, socket, session: None, _served: None };
     let mut said = socket::send(socket, &Hello { version: VERSION, pid: std::process::id() });
     while let Ok(request) = said.and_then(|()| socket::receive(socket)) {
         said = connection
@@ -33,7 +33,7 @@ pub fn converse(daemon: &Daemon, socket: &UnixStream) {
     }
 }
 
-impl Connection<'_> {
+impl ClientConnection<'_> {
     fn answer(&self, value: impl Serialize) -> Result<()> {
         Ok(socket::send(self.socket, &Ok::<_, ()>(value))?)
     }
@@ -96,14 +96,14 @@ impl Connection<'_> {
                     .map_err(|error| Error::Refused(format!("cannot serve a mount: {error}")))?;
                 self.answer(())
             }
-            Request::Link(purpose) => {
-                let link = socket::receive_fd(self.socket)?;
+            Request::ServeDisk(purpose) => {
+                let disk_socket = socket::receive_fd(self.socket)?;
                 let session = self.session()?.clone();
-                if purpose == disk::link::Purpose::Disk {
+                if purpose == disk::wire::Purpose::Disk {
                     index_files(&session);
                 }
                 let served =
-                    disk::serve(session, purpose, link.into(), Box::new(users.subscribe()));
+                    disk::serve(session, purpose, disk_socket.into(), Box::new(users.subscribe()));
                 self.answer(
                     served
                         .map_err(|error| Error::Refused(format!("cannot serve a disk: {error}")))?,

@@ -72,7 +72,7 @@ impl Launch {
     }
 
     /// Makes this the launch of every later daemon.
-    pub fn entrust(&self, keeper: &Keeper) {
+    pub fn give_to(&self, keeper: &Keeper) {
         keeper.keep(NAME, Kept::new([], self));
     }
 }

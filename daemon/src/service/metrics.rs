@@ -62,8 +62,10 @@ fn answer(daemon: &Daemon, path: &str) -> Response<String> {
     let (status, text) = match path {
         "/metrics" => (StatusCode::OK, render(daemon)),
         "/healthz" => {
-            match daemon.snapshotter.get().and_then(|snapshotter| snapshotter.ailment()) {
-                Some(ailment) => (StatusCode::SERVICE_UNAVAILABLE, format!("{ailment}\n")),
+            match daemon.snapshotter.get().and_then(|snapshotter| snapshotter.health_problem()) {
+                Some(health_problem) => {
+                    (StatusCode::SERVICE_UNAVAILABLE, format!("{health_problem}\n"))
+                }
                 None => (StatusCode::OK, "ok\n".into()),
             }
         }

@@ -16,11 +16,11 @@ use lazuli_protocol::{Counters, Mount, MountStatus, Traffic};
 /// The mounts that clients have reported, in the order of their reports.
 pub struct Mounts {
     cache: Arc<Cache>,
-    entries: Mutex<Vec<Entry>>,
+    entries: Mutex<Vec<ListedMount>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct StoredMount {
     #[serde(flatten)]
     status: MountStatus,
     /// The cache's files that it uses.
@@ -29,7 +29,7 @@ struct Record {
     session: u64,
 }
 
-struct Entry {
+struct ListedMount {
     status: MountStatus,
     session_id: u64,
     session: Weak<Session>,
@@ -38,8 +38,8 @@ struct Entry {
     _pins: Vec<Pin>,
 }
 
-impl Entry {
-    fn new(cache: &Cache, record: Record, session: Weak<Session>) -> Self {
+impl ListedMount {
+    fn new(cache: &Cache, record: StoredMount, session: Weak<Session>) -> Self {
         // The session of a container's own mount lasts as long as the mount, and is pin enough.
         let files = record.files.iter().filter(|_| !record.status.mount.private);
         let pins = files.map(|file| cache.pin(file)).collect();
@@ -61,9 +61,9 @@ impl Mounts {
     /// Lists the mounts of earlier daemons. Those with the session ids of `reopening` will be served.
     pub fn load(&self, reopening: &HashSet<u64>) {
         let entry = |stored: bytes::Bytes| {
-            let record: Record = serde_json::from_slice(&stored).ok()?;
+            let record: StoredMount = serde_json::from_slice(&stored).ok()?;
             let is_reopening = reopening.contains(&record.session);
-            Some(Entry { is_reopening, ..Entry::new(&self.cache, record, Weak::new()) })
+            Some(ListedMount { is_reopening, ..ListedMount::new(&self.cache, record, Weak::new()) })
         };
         self.entries.lock().extend(self.cache.list(Shelf::Mounts).into_iter().filter_map(entry));
         self.forget_gone();
@@ -93,7 +93,7 @@ impl Mounts {
         let image = &session.image;
         let digest = image.manifest.descriptor.digest().to_string();
         let stores = image.blobs.iter().map(|blob| blob.store.path().into());
-        let record = Record {
+        let record = StoredMount {
             status: MountStatus {
                 image: session.reference.to_string(),
                 digest,
@@ -107,7 +107,7 @@ impl Mounts {
         if let Err(error) = self.cache.put(Shelf::Mounts, &record.status.mount.device, &stored) {
             tracing::warn!("a restart will not list a mount: {}", lazuli_engine::describe(&error));
         }
-        self.entries.lock().push(Entry::new(&self.cache, record, Arc::downgrade(session)));
+        self.entries.lock().push(ListedMount::new(&self.cache, record, Arc::downgrade(session)));
     }
 
     /// Forgets the mount at `path` at once, since its session lingers for a moment after the
@@ -120,7 +120,7 @@ impl Mounts {
     /// Describes the mounts that still exist.
     pub fn list(&self) -> Vec<MountStatus> {
         self.forget_gone();
-        let status = |entry: &Entry| MountStatus {
+        let status = |entry: &ListedMount| MountStatus {
             traffic: entry.session.upgrade().as_deref().map(traffic),
             ..entry.status.clone()
         };

@@ -48,9 +48,9 @@ impl Inherited {
 pub(super) struct Reopening(JoinSet<Option<Inherited>>);
 
 impl Reopening {
-    /// Waits at most `patience` for all mounts, and returns those that have failed by then.
-    pub async fn failures_within(&mut self, patience: Duration) -> Vec<Inherited> {
-        let deadline = Instant::now() + patience;
+    /// Waits at most `wait` for all mounts, and returns those that have failed by then.
+    pub async fn failures_within(&mut self, wait: Duration) -> Vec<Inherited> {
+        let deadline = Instant::now() + wait;
         let mut failures = Vec::new();
         while let Ok(Some(outcome)) = timeout_at(deadline, self.0.join_next()).await {
             failures.extend(outcome.ok().flatten());

@@ -26,9 +26,9 @@ use crate::transport::{self, Fuse, fscache::Fscache};
 /// An idle daemon stays this long, so that a script's next command finds it and its connections.
 const LINGER: Duration = Duration::from_secs(2);
 /// Clients wait at most this long for an earlier daemon's mounts to be served again.
-const REOPENING_PATIENCE: Duration = Duration::from_secs(2);
+const REOPENING_WAIT: Duration = Duration::from_secs(2);
 /// A new binary waits longer, since it can still give way to the old one if a mount fails.
-const UPGRADE_REOPENING_PATIENCE: Duration = Duration::from_secs(10);
+const UPGRADE_REOPENING_WAIT: Duration = Duration::from_secs(10);
 
 /// What `lazuli daemon` was started for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub enum Role {
     /// Continues from a daemon that died or was upgraded, with that one's configuration.
     Resumed,
     /// Only says whether this binary could continue from the running daemon.
-    Rehearsal,
+    UpgradeCheck,
     Keeper,
 }
 
@@ -73,7 +73,7 @@ pub fn serve(path: &Path, role: Role, config: Config, start_logging: fn(Log)) ->
             start_logging(config.log);
             return keeper::process::keep(path).map_err(unusable);
         }
-        Role::Rehearsal => return succession::rehearse(path).map_err(unusable),
+        Role::UpgradeCheck => return succession::check_upgrade(path).map_err(unusable),
         Role::Resumed => resume(path).map_err(unusable)?,
         Role::Foreground { fd_store } => {
             (claim::in_foreground(path, fd_store)?, Launch::in_foreground(config, fd_store))
@@ -143,9 +143,9 @@ impl Daemon {
             keeper,
         });
         let can_go_back = daemon.keeper.fallback().is_some();
-        let patience = if can_go_back { UPGRADE_REOPENING_PATIENCE } else { REOPENING_PATIENCE };
+        let wait = if can_go_back { UPGRADE_REOPENING_WAIT } else { REOPENING_WAIT };
         let mut reopening = daemon.reopen_mounts()?;
-        for lost in reopening.failures_within(patience).await {
+        for lost in reopening.failures_within(wait).await {
             if can_go_back {
                 return Err(io::Error::other("it cannot serve every mount"));
             }
@@ -169,7 +169,7 @@ impl Daemon {
         let evicting = daemon.clone();
         std::thread::Builder::new().name("evictor".into()).spawn(move || evicting.run_evictor())?;
 
-        daemon.launch.entrust(&daemon.keeper);
+        daemon.launch.give_to(&daemon.keeper);
         daemon.keeper.confirm()?;
         if daemon.launch.is_in_foreground() {
             // This lets containerd's unit start.
@@ -224,14 +224,14 @@ impl Daemon {
                 _ = terminate.recv() => return Ok(true),
                 _ = interrupt.recv() => return Ok(true),
             };
-            if let Err(error) = accepted.and_then(|(socket, _)| self.welcome(socket)) {
+            if let Err(error) = accepted.and_then(|(socket, _)| self.start_client_thread(socket)) {
                 tracing::error!("cannot accept a client: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
     }
 
-    fn welcome(self: &Arc<Self>, socket: tokio::net::UnixStream) -> io::Result<()> {
+    fn start_client_thread(self: &Arc<Self>, socket: tokio::net::UnixStream) -> io::Result<()> {
         if socket.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -240,12 +240,12 @@ impl Daemon {
         let daemon = self.clone();
         let user = self.users.subscribe();
         let runtime = Handle::current();
-        let converse = move || {
+        let serve_client = move || {
             let _user = user;
             let _context = runtime.enter();
-            connection::converse(&daemon, &socket);
+            connection::serve_client(&daemon, &socket);
         };
-        std::thread::Builder::new().name("client".into()).spawn(converse).map(drop)
+        std::thread::Builder::new().name("client".into()).spawn(serve_client).map(drop)
     }
 
     /// Syncs and lets go of the folder. Stopping a foreground daemon takes no files from running
@@ -259,7 +259,7 @@ impl Daemon {
         }
         if is_signalled && self.launch.is_in_foreground() && transport::has_mounts(&self.keeper) {
             tracing::info!("leaving the remaining mounts to a daemon in the background");
-            self.launch.in_background().entrust(&self.keeper);
+            self.launch.in_background().give_to(&self.keeper);
             return Ok(flush()?);
         }
         let [folder, _] = claim::claimed(&self.keeper)?;

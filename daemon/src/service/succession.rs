@@ -23,15 +23,15 @@ use crate::keeper::Keeper;
 use lazuli_protocol::program::daemon_command;
 
 /// A binary prints this if it could take over.
-const CONSENT: &str = "lazuli can take over\n";
-const REHEARSAL_PATIENCE: Duration = Duration::from_secs(20);
-const IRREPLACEABLE: &str = "fscache mounts outlive their daemon only from Linux 6.8 on";
+const CAN_TAKE_OVER: &str = "lazuli can take over\n";
+const UPGRADE_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
+const NO_RESTORE: &str = "fscache mounts outlive their daemon only from Linux 6.8 on";
 
 impl Daemon {
     /// Turns this process into `binary`, and returns only if that fails. Needs a runtime's context.
     pub(super) fn upgrade(&self, binary: &Path) -> Error {
         let become_it = || {
-            Handle::current().block_on(self.ask_to_rehearse(binary))?;
+            Handle::current().block_on(self.ask_whether_it_can_take_over(binary))?;
             self.prepare_to_leave()?;
             tracing::info!("upgrading to {}", binary.display());
             become_binary(&self.keeper, &self.folder, binary)
@@ -51,8 +51,8 @@ impl Daemon {
     }
 
     fn prepare_to_leave(&self) -> io::Result<()> {
-        if self.fscache.is_irreplaceable() {
-            return Err(io::Error::other(IRREPLACEABLE));
+        if self.fscache.would_lose_mounts() {
+            return Err(io::Error::other(NO_RESTORE));
         }
         // What is not synced is only fetched again.
         _ = self.engine.cache.flush();
@@ -60,17 +60,18 @@ impl Daemon {
         Ok(())
     }
 
-    async fn ask_to_rehearse(&self, binary: &Path) -> io::Result<()> {
+    async fn ask_whether_it_can_take_over(&self, binary: &Path) -> io::Result<()> {
         let launch = lazuli_engine::sys::memory_file()?;
         std::os::unix::fs::FileExt::write_all_at(&launch, &serde_json::to_vec(&self.launch)?, 0)?;
         let mut command =
             tokio::process::Command::from(daemon_command(binary, &self.folder, "--rehearse"));
         command.stdin(launch).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-        let output = tokio::time::timeout(REHEARSAL_PATIENCE, command.spawn()?.wait_with_output());
+        let output =
+            tokio::time::timeout(UPGRADE_CHECK_TIMEOUT, command.spawn()?.wait_with_output());
         let output = output.await.map_err(|_| io::Error::other("it does not answer"))??;
         let complaint = String::from_utf8_lossy(&output.stderr);
         match complaint.lines().next() {
-            _ if output.stdout == CONSENT.as_bytes() => Ok(()),
+            _ if output.stdout == CAN_TAKE_OVER.as_bytes() => Ok(()),
             Some(line) => Err(io::Error::other(line.trim_start_matches("lazuli: ").to_owned())),
             None => {
                 Err(io::Error::other(format!("it is no Lazuli, or crashed ({})", output.status)))
@@ -93,10 +94,10 @@ pub(super) fn become_binary(
 
 /// Says whether this binary could take over. It reads the running daemon's [`Launch`], and changes
 /// nothing.
-pub(super) fn rehearse(cache: &Path) -> io::Result<()> {
+pub(super) fn check_upgrade(cache: &Path) -> io::Result<()> {
     serde_json::from_reader::<_, Launch>(io::stdin().lock())?.check()?;
     Cache::check_version(cache).map_err(io::Error::other)?;
-    io::stdout().write_all(CONSENT.as_bytes())
+    io::stdout().write_all(CAN_TAKE_OVER.as_bytes())
 }
 
 /// Waits for the children that this process had as the earlier binary.

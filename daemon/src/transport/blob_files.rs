@@ -11,7 +11,7 @@ use lazuli_rafs::Extent;
 use lazuli_rafs::layout::BLOCK_SIZE;
 use rustix::io::Errno;
 
-use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, Served, entry};
+use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, SessionFilesystem, entry};
 use lazuli_engine::{Read, Session};
 
 const FIRST_BLOB_NODE: u64 = ROOT_ID + 1;
@@ -37,7 +37,7 @@ impl BlobFiles {
     }
 }
 
-impl Served for BlobFiles {
+impl SessionFilesystem for BlobFiles {
     fn session(&self) -> &Arc<Session> {
         &self.0
     }

@@ -20,7 +20,7 @@ use tokio::sync::SetOnce;
 use vm_memory::ByteValued;
 
 use super::abandoned::{AbandonedReads, Requester};
-use super::journal::{self, Entry as Noted, Journal, Request};
+use super::journal::{self, Journal, JournalEntry, Request};
 
 /// The kernel may cache names and attributes without end, since an image never changes.
 pub const FOREVER: Duration = Duration::from_secs(1 << 31);
@@ -37,7 +37,7 @@ thread_local! {
 }
 
 /// A FUSE filesystem whose READs go to a session.
-pub trait Served: FileSystem + Clone + Send + Sync + 'static {
+pub trait SessionFilesystem: FileSystem + Clone + Send + Sync + 'static {
     fn session(&self) -> &Arc<Session>;
     /// What a READ of this node asks of the engine.
     fn to_read(&self, node: u64, offset: u64, size: u32) -> Read;
@@ -55,7 +55,7 @@ pub fn entry(node: u64, attr: Attr) -> Entry {
 }
 
 /// A mounted FUSE device, and what serving it needs whatever it shows.
-pub struct Connection {
+pub struct FuseConnection {
     pub device: Arc<OwnedFd>,
     pub journal: Arc<OwnedFd>,
     pub failures: Arc<FailureLog>,
@@ -65,18 +65,18 @@ pub struct Connection {
     pub _keep: Keep,
 }
 
-struct Channel<F: Served> {
+struct Channel<F: SessionFilesystem> {
     filesystem: F,
     server: Server<F>,
     journal: Journal,
     /// This is set when the kernel has ended the connection.
     ended: SetOnce<()>,
-    connection: Connection,
+    connection: FuseConnection,
 }
 
-impl Connection {
+impl FuseConnection {
     /// Starts the threads that answer for `filesystem`. Needs a runtime's context.
-    pub fn serve<F: Served>(self, filesystem: F) -> io::Result<()> {
+    pub fn serve<F: SessionFilesystem>(self, filesystem: F) -> io::Result<()> {
         let (journal, mut inherited) = Journal::open(self.journal.clone())?;
         let server = Server::new(filesystem.clone());
         let ended = SetOnce::new();
@@ -102,7 +102,7 @@ impl Connection {
     }
 }
 
-impl<F: Served> Channel<F> {
+impl<F: SessionFilesystem> Channel<F> {
     fn run(self: &Arc<Self>, mut slot: MmapMut) {
         loop {
             match rustix::io::read(&self.connection.device, &mut slot[..]) {
@@ -132,7 +132,7 @@ impl<F: Served> Channel<F> {
     }
 
     /// `noted` is the request's place in the journal, if an earlier daemon gave it one.
-    fn read(self: &Arc<Self>, request: Request, noted: Option<Noted>) {
+    fn read(self: &Arc<Self>, request: Request, noted: Option<JournalEntry>) {
         let read = self.filesystem.to_read(request.node, request.offset, request.size);
         let fetching = match self.filesystem.session().begin(&read) {
             Ok(Some(fetching)) => fetching,

@@ -8,7 +8,7 @@ use fuse_backend_rs::abi::fuse_abi::{Attr, FsOptions, ROOT_ID, stat64};
 use fuse_backend_rs::api::filesystem::{Context, FileSystem};
 use lazuli_protocol::Access;
 
-use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, Served};
+use super::channel::{DIRECT_OPEN, DIRECT_READS, FOREVER, Opened, SessionFilesystem};
 use lazuli_engine::disk::Layout;
 use lazuli_engine::{Read, Session};
 
@@ -28,7 +28,7 @@ impl DiskFile {
     }
 }
 
-impl Served for DiskFile {
+impl SessionFilesystem for DiskFile {
     fn session(&self) -> &Arc<Session> {
         &self.session
     }

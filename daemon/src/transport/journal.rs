@@ -42,7 +42,7 @@ pub struct Request {
 
 /// A request's place in the table.
 #[derive(Debug)]
-pub struct Entry(usize);
+pub struct JournalEntry(usize);
 
 /// The file holds the table, and then the slots.
 pub struct Journal {
@@ -59,7 +59,7 @@ impl Journal {
     }
 
     /// Opens a journal, and returns it with the reads that an earlier daemon left waiting.
-    pub fn open(file: Arc<OwnedFd>) -> io::Result<(Self, Vec<(Request, Entry)>)> {
+    pub fn open(file: Arc<OwnedFd>) -> io::Result<(Self, Vec<(Request, JournalEntry)>)> {
         let words = SharedWords::map(&*file, ENTRIES * ENTRY_WORDS)?;
         let mut free = Vec::new();
         let mut waiting = Vec::new();
@@ -70,7 +70,7 @@ impl Journal {
             let request = Request { unique, node, offset, size: size as u32, thread };
             match unique {
                 0 => free.push(entry),
-                _ => waiting.push((request, Entry(entry))),
+                _ => waiting.push((request, JournalEntry(entry))),
             }
         }
         Ok((Self { file, words, free: Mutex::new(free) }, waiting))
@@ -83,7 +83,7 @@ impl Journal {
     }
 
     /// Enters a request in the table. Gives `None` if that is full.
-    pub fn note(&self, request: Request) -> Option<Entry> {
+    pub fn note(&self, request: Request) -> Option<JournalEntry> {
         let unused = || {
             let next = |used: u64| Some(used + 1).filter(|&next| next < ENTRIES as u64);
             self.words[0].fetch_update(Release, Acquire, next).ok().map(|used| used as usize + 1)
@@ -97,11 +97,11 @@ impl Journal {
         {
             word.store(value, Release);
         }
-        Some(Entry(entry))
+        Some(JournalEntry(entry))
     }
 
     /// Frees the place of a request that has its answer.
-    pub fn answered(&self, Entry(entry): Entry) {
+    pub fn answered(&self, JournalEntry(entry): JournalEntry) {
         self.words[entry * ENTRY_WORDS].store(0, Release);
         self.free.lock().push(entry);
     }

@@ -1,4 +1,8 @@
 //! The serving side of the transports: thin translations of a kernel protocol into reads of a session.
+//!
+//! `channel` takes requests off a FUSE connection and notes them in `journal`. `blob_files`, `tree`
+//! and `disk_file` are the three filesystems that it can show, and `abandoned` ends the reads that
+//! nobody waits for. [`fscache`] speaks the kernel's other protocol. No lock is held while a read waits.
 
 mod abandoned;
 mod blob_files;
@@ -18,7 +22,7 @@ use lazuli_protocol::View;
 
 use self::abandoned::AbandonedReads;
 use self::blob_files::BlobFiles;
-use self::channel::Connection;
+use self::channel::FuseConnection;
 use self::disk_file::DiskFile;
 use self::journal::Journal;
 use self::tree::Tree;
@@ -96,7 +100,7 @@ impl Fuse {
         let [device, journal] = kept.descriptors.clone();
         let forget = ForgetOnDrop { keeper: self.keeper.clone(), name: kept.name.clone() };
         let failures = Arc::new(FailureLog::new(session.reference.clone()));
-        let connection = Connection {
+        let connection = FuseConnection {
             device,
             journal,
             failures: failures.clone(),

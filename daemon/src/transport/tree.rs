@@ -13,7 +13,7 @@ use lazuli_rafs::Inode;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
 use rustix::io::Errno;
 
-use super::channel::{FOREVER, Served, entry};
+use super::channel::{FOREVER, SessionFilesystem, entry};
 use lazuli_engine::{FailureLog, Read, Session};
 
 /// A filesystem of the session's files.
@@ -111,7 +111,7 @@ fn fitting<T>(
     }
 }
 
-impl Served for Tree {
+impl SessionFilesystem for Tree {
     fn session(&self) -> &Arc<Session> {
         &self.session
     }

@@ -1,4 +1,4 @@
-//! The engine's end of a [link](super::link). A read of missing bytes waits as a task, so it holds up no other.
+//! The engine's end of a [disk's socket](super::wire). A read of missing bytes waits as a task, so it holds up no other.
 
 use std::fs::File;
 use std::io::{self, BufReader, Write};
@@ -15,7 +15,9 @@ use tokio::task::{JoinSet, spawn_blocking};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Layout;
-use super::link::{Answer, Ask, HINT, MAX_READ, MAX_UNANSWERED, Offer, Purpose, first_words};
+use super::wire::{
+    HINT, MAX_READ, MAX_UNANSWERED, Offer, Purpose, ReadReply, ReadRequest, first_words,
+};
 use crate::cache::DataFile;
 use crate::sys::{memory_file, path_of};
 use crate::{FailureLog, Image, Keep, Read, Session, Uncached, describe};
@@ -23,9 +25,9 @@ use crate::{FailureLog, Image, Keep, Read, Session, Uncached, describe};
 /// How stale the reader's list of stored pages may be.
 const REFRESH: Duration = Duration::from_millis(250);
 
-type Ready = (Ask, crate::Result<Uncached>, OwnedSemaphorePermit);
+type Ready = (ReadRequest, crate::Result<Uncached>, OwnedSemaphorePermit);
 
-struct Link {
+struct DiskServer {
     session: Arc<Session>,
     layout: Arc<Layout>,
     socket: UnixStream,
@@ -59,26 +61,26 @@ pub fn serve(
 
     let layout = layout.into();
     let answered = Notify::new();
-    let link = Arc::new(Link { session, layout, socket, answered, _keep: keep });
+    let server = Arc::new(DiskServer { session, layout, socket, answered, _keep: keep });
     let mut tasks = JoinSet::new();
-    tasks.spawn(link.clone().keep_publishing(data_files, stored, purpose));
-    let asked = link.clone();
+    tasks.spawn(server.clone().keep_publishing(data_files, stored, purpose));
+    let asked = server.clone();
     let runtime = Handle::current();
     let (sender, ready) = mpsc::channel();
     // There are two threads, so that a reader that is busy asking is never stuck behind its own
     // answers.
     std::thread::Builder::new().name("disk answers".into()).spawn(move || {
-        let offered = offer.send(&link.socket);
+        let offered = offer.send(&server.socket);
         drop(offer);
-        _ = offered.and_then(|()| link.answer(&ready));
-        _ = link.socket.shutdown(Shutdown::Both);
+        _ = offered.and_then(|()| server.answer(&ready));
+        _ = server.socket.shutdown(Shutdown::Both);
     })?;
     let listen = move || {
         let _context = runtime.enter();
         asked.listen(&sender, tasks);
         _ = asked.socket.shutdown(Shutdown::Both);
     };
-    std::thread::Builder::new().name("disk asks".into()).spawn(listen).map(drop)
+    std::thread::Builder::new().name("disk requests".into()).spawn(listen).map(drop)
 }
 
 /// Tells the reader which pages are durable. Those that are only ready may yet be taken back.
@@ -96,7 +98,7 @@ fn publish(
     stored.write_all_at(words.as_bytes(), 0)
 }
 
-impl Link {
+impl DiskServer {
     async fn keep_publishing(
         self: Arc<Self>,
         data_files: Vec<Arc<DataFile>>,
@@ -116,28 +118,29 @@ impl Link {
 
     /// `tasks` end when the reader hangs up, so no read waits for a reader that is gone.
     fn listen(&self, ready: &mpsc::Sender<Ready>, mut tasks: JoinSet<()>) {
-        let mut asks = BufReader::new(&self.socket);
+        let mut requests = BufReader::new(&self.socket);
         let room = Arc::new(Semaphore::new(MAX_UNANSWERED));
-        while let Ok(ask) = Ask::read_from_io(&mut asks)
-            && let Some(end) = ask.offset.checked_add(ask.len.into())
-            && ask.len <= MAX_READ
+        while let Ok(request) = ReadRequest::read_from_io(&mut requests)
+            && let Some(end) = request.offset.checked_add(request.len.into())
+            && request.len <= MAX_READ
             && end <= self.layout.size()
         {
             while tasks.try_join_next().is_some() {}
-            if ask.id == HINT {
+            if request.id == HINT {
                 if tasks.len() < MAX_UNANSWERED {
-                    let fetching = self.session.read_ahead(&self.layout.extents(ask.offset..end));
+                    let fetching =
+                        self.session.read_ahead(&self.layout.extents(request.offset..end));
                     tasks.spawn(async { _ = fetching.await });
                 }
                 continue;
             }
             let Ok(permit) = room.clone().try_acquire_owned() else { return };
-            match self.session.begin(&Read::Disk(self.layout.clone(), ask.offset..end)) {
+            match self.session.begin(&Read::Disk(self.layout.clone(), request.offset..end)) {
                 Ok(Some(fetching)) => {
                     let ready = ready.clone();
-                    tasks.spawn(async move { _ = ready.send((ask, fetching.await, permit)) });
+                    tasks.spawn(async move { _ = ready.send((request, fetching.await, permit)) });
                 }
-                begun => _ = ready.send((ask, begun.map(|_| Uncached::default()), permit)),
+                begun => _ = ready.send((request, begun.map(|_| Uncached::default()), permit)),
             }
         }
     }
@@ -146,21 +149,21 @@ impl Link {
         let image = &self.session.image;
         let mut message = Vec::new();
         let failures = FailureLog::new(self.session.reference.clone());
-        for (ask, fetched, permit) in ready {
-            message.resize(size_of::<Answer>() + ask.len as usize, 0);
-            let data = &mut message[size_of::<Answer>()..];
+        for (request, fetched, permit) in ready {
+            message.resize(size_of::<ReadReply>() + request.len as usize, 0);
+            let data = &mut message[size_of::<ReadReply>()..];
             let copied = fetched
                 .map_err(io::Error::other)
-                .and_then(|uncached| self.layout.copy(image, &uncached, ask.offset, data));
+                .and_then(|uncached| self.layout.copy(image, &uncached, request.offset, data));
             if let Err(error) = &copied {
                 failures.report(error);
-                message.truncate(size_of::<Answer>());
+                message.truncate(size_of::<ReadReply>());
                 message.extend(describe(error).as_bytes());
             }
-            let (header, content) = message.split_at_mut(size_of::<Answer>());
+            let (header, content) = message.split_at_mut(size_of::<ReadReply>());
             let len = content.len() as u32;
             let failed = copied.is_err().into();
-            header.copy_from_slice(Answer { id: ask.id, len, failed }.as_bytes());
+            header.copy_from_slice(ReadReply { id: request.id, len, failed }.as_bytes());
             drop(permit);
             (&self.socket).write_all(&message)?;
             self.answered.notify_one();

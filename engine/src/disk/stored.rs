@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
 
-use super::link::{Offer, first_words};
+use super::wire::{Offer, first_words};
 use super::{Layout, Piece};
 use crate::sys::SharedWords;
 
@@ -23,8 +23,8 @@ pub struct Stored {
 
 impl Stored {
     /// Takes the offer with which the daemon begins.
-    pub fn receive(link: &UnixStream) -> io::Result<Self> {
-        let Offer { layout, stored, files } = Offer::receive(link)?;
+    pub(super) fn receive(peer: &UnixStream) -> io::Result<Self> {
+        let Offer { layout, stored, files } = Offer::receive(peer)?;
         let first_words = first_words(&layout);
         let words = SharedWords::map(&stored, first_words[layout.parts.len()])?;
         Ok(Self { layout, files, first_words, words })

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 
-use lazuli_engine::disk::link::{MAX_READ, MAX_UNANSWERED};
+use lazuli_engine::disk::wire::{MAX_READ, MAX_UNANSWERED};
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::*;
 use vhost::vhost_user::{Error, GpuBackend, Result, VhostUserBackendReqHandlerMut};

@@ -23,13 +23,13 @@ use std::thread;
 use std::time::Duration;
 
 use lazuli_client::OpenImage;
-use lazuli_engine::disk::link::Purpose;
+use lazuli_engine::disk::wire::Purpose;
 use lazuli_engine::socket;
 use lazuli_protocol::Mount;
 use lazuli_protocol::Transport;
 use lazuli_protocol::listener::bind;
 use lazuli_protocol::program::own_command;
-use lazuli_runner::{Caught, ENDING};
+use lazuli_runner::{CaughtSignals, ENDING};
 use parking_lot::Mutex;
 
 /// The hidden subcommand that runs [`worker::work`].
@@ -69,13 +69,13 @@ impl Server {
         };
         let server = Self { image: image.into(), listing };
         // An image that makes no disk is refused before a VMM waits for it.
-        Ok(server.link().map(|_| server)?)
+        Ok(server.disk_socket().map(|_| server)?)
     }
 
-    fn link(&self) -> lazuli_client::Result<UnixStream> {
-        self.image.lock().persist(|image| {
-            let link = image.new_link(Purpose::Disk)?;
-            image.mounted(self.listing.clone()).map(|()| link)
+    fn disk_socket(&self) -> lazuli_client::Result<UnixStream> {
+        self.image.lock().retry_after_restart(|image| {
+            let disk_socket = image.new_disk_socket(Purpose::Disk)?;
+            image.mounted(self.listing.clone()).map(|()| disk_socket)
         })
     }
 
@@ -91,8 +91,8 @@ impl Server {
         // If any of this fails the worker is gone, and its status says why.
         let mut said = socket::send_fd(&control, vmm);
         while said.and_then(|()| control.read_exact(&mut [0])).is_ok() {
-            said = match self.link() {
-                Ok(link) => socket::send_fd(&control, link),
+            said = match self.disk_socket() {
+                Ok(disk_socket) => socket::send_fd(&control, disk_socket),
                 Err(error) => {
                     warn(error.into());
                     control.write_all(&[0])
@@ -112,7 +112,7 @@ impl Server {
     pub fn listen(self, path: &Path, warn: fn(Error)) -> Result<()> {
         let failed = |error| Error::Listen(path.into(), error);
         let server = Arc::new(self);
-        let mut signals = Caught::new().map_err(failed)?;
+        let mut signals = CaughtSignals::new().map_err(failed)?;
         let listener = bind(path).map_err(failed)?;
         let name = path.to_owned();
         thread::spawn(move || {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use lazuli_engine::disk::link::MAX_READ;
+use lazuli_engine::disk::wire::MAX_READ;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,

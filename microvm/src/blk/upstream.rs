@@ -1,13 +1,12 @@
 //! Where the worker's bytes come from: the cache's files, or else the daemon.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use lazuli_engine::disk::Stored;
-use lazuli_engine::disk::link::{Answer, Ask, HINT, MAX_FAILED_LINKS, Retries};
+use lazuli_engine::disk::wire::ReadReply;
+use lazuli_engine::disk::{self, PendingReads, Retries, Stored};
 use lazuli_engine::socket;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use vm_memory::{GuestMemoryMmap, ReadVolatile, VolatileSlice};
@@ -20,7 +19,6 @@ use crate::sys;
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 
 struct Waiting {
-    ask: Ask,
     queue: usize,
     request: Request,
     since: Instant,
@@ -30,47 +28,45 @@ struct Waiting {
 /// A request that is over, and its queue.
 pub type Finished = (usize, Request, Status);
 
+/// The worker's reads of the disk.
 pub struct Upstream {
     /// The parent answers each byte on this socket with a new socket to the daemon.
     control: UnixStream,
-    pub link: Option<UnixStream>,
+    pub daemon: Option<UnixStream>,
     stored: Stored,
     /// A read that would wait for the disk goes to the daemon, where the file system can tell.
     read_flags: i32,
-    next_id: u32,
-    /// The key is the id of the question.
-    waiting: BTreeMap<u32, Waiting>,
+    waiting: PendingReads<Waiting>,
     pub finished: Vec<Finished>,
 }
 
-/// A daemon may die while it describes the disk.
 fn connect(mut control: &UnixStream) -> io::Result<(UnixStream, Stored)> {
-    let mut attempt = || {
+    disk::connect(|| {
         control.write_all(&[0])?;
-        let link = socket::receive_fd(control)?.into();
-        Stored::receive(&link).map(|stored| (link, stored))
-    };
-    (1..MAX_FAILED_LINKS).find_map(|_| attempt().ok()).map_or_else(attempt, Ok)
+        Ok(socket::receive_fd(control)?.into())
+    })
 }
 
 impl Upstream {
+    /// Connects to the daemon through the parent, which is at the other end of `control`.
     pub fn new(control: UnixStream) -> io::Result<Self> {
-        let (link, stored) = connect(&control)?;
+        let (daemon, stored) = connect(&control)?;
         Ok(Self {
             control,
-            link: Some(link),
+            daemon: Some(daemon),
             stored,
             read_flags: libc::RWF_NOWAIT,
-            next_id: 0,
-            waiting: BTreeMap::new(),
+            waiting: PendingReads::default(),
             finished: Vec::new(),
         })
     }
 
+    /// The socket to the parent.
     pub fn control(&self) -> &UnixStream {
         &self.control
     }
 
+    /// The disk's size in bytes.
     pub fn size(&self) -> u64 {
         self.stored.layout.size()
     }
@@ -87,14 +83,11 @@ impl Upstream {
 
     /// Asks the daemon for the bytes. The request turns up in [`Self::finished`] later.
     pub fn ask(&mut self, queue: usize, request: Request, bytes: Range<u64>) {
-        let id = self.next_id;
-        self.next_id = (id + 1) % HINT;
-        let ask = Ask { id, len: (bytes.end - bytes.start) as u32, offset: bytes.start };
         let since = Instant::now();
-        self.waiting
-            .insert(id, Waiting { ask, queue, request, since, retries: Retries::new(since) });
-        if self.link.as_ref().is_none_or(|link| ask.write_to_io(link).is_err()) {
-            self.relink();
+        let waiting = Waiting { queue, request, since, retries: Retries::new(since) };
+        let asked = self.waiting.add(bytes, waiting);
+        if self.daemon.as_ref().is_none_or(|daemon| asked.write_to_io(daemon).is_err()) {
+            self.reconnect();
         }
     }
 
@@ -104,61 +97,63 @@ impl Upstream {
         while self.has_answer_in_time(queue) {
             self.receive(memory);
         }
-        self.waiting.retain(|_, waiting| waiting.queue != queue);
+        self.waiting.remove_where(|waiting| waiting.queue == queue);
     }
 
     fn has_answer_in_time(&self, queue: usize) -> bool {
-        let of_queue = self.waiting.values().filter(|waiting| waiting.queue == queue);
-        let Some(newest) = of_queue.map(|waiting| waiting.since).max() else { return false };
-        let Some(link) = &self.link else { return false };
+        let of_queue = self.waiting.iter().filter(|(_, waiting)| waiting.queue == queue);
+        let Some(newest) = of_queue.map(|(_, waiting)| waiting.since).max() else { return false };
+        let Some(daemon) = &self.daemon else { return false };
         let left = Timespec::try_from(DRAIN_TIME.saturating_sub(newest.elapsed()));
-        poll(&mut [PollFd::new(link, PollFlags::IN)], Some(&left.unwrap_or_default())) == Ok(1)
+        poll(&mut [PollFd::new(daemon, PollFlags::IN)], Some(&left.unwrap_or_default())) == Ok(1)
     }
 
     /// Waits for the daemon's next answer.
     pub fn receive(&mut self, memory: &GuestMemoryMmap) {
         if self.receive_answer(memory).is_none() {
-            self.relink();
+            self.reconnect();
         }
     }
 
     fn receive_answer(&mut self, memory: &GuestMemoryMmap) -> Option<()> {
-        let link = self.link.as_mut()?;
-        let Answer { id, len, failed } = Answer::read_from_io(&mut *link).ok()?;
-        let waiting = self.waiting.get(&id).filter(|_| failed == 0);
+        let daemon = self.daemon.as_mut()?;
+        let ReadReply { id, len, failed } = ReadReply::read_from_io(&mut *daemon).ok()?;
+        let waiting = self.waiting.get(id).filter(|_| failed == 0);
         let status = match waiting.and_then(|waiting| waiting.request.slices(memory)) {
             Some(mut buffers) => {
-                buffers.iter_mut().try_for_each(|buffer| link.read_exact_volatile(buffer)).ok()?;
+                buffers
+                    .iter_mut()
+                    .try_for_each(|buffer| daemon.read_exact_volatile(buffer))
+                    .ok()?;
                 Status::Ok
             }
             None => {
-                link.take(len.into()).read_to_end(&mut Vec::new()).ok()?;
+                daemon.take(len.into()).read_to_end(&mut Vec::new()).ok()?;
                 Status::Failed
             }
         };
         // The read of a queue that has been stopped is no longer listed.
-        if let Some(Waiting { queue, request, .. }) = self.waiting.remove(&id) {
+        if let Some(Waiting { queue, request, .. }) = self.waiting.remove(id) {
             self.finished.push((queue, request, status));
         }
         Some(())
     }
 
     /// Asks another daemon for all that is waiting. None is started until a read needs it.
-    fn relink(&mut self) {
-        self.link = None;
-        while self.link.is_none() && !self.waiting.is_empty() {
+    fn reconnect(&mut self) {
+        self.daemon = None;
+        while self.daemon.is_none() && !self.waiting.is_empty() {
             let connected = connect(&self.control).ok();
-            let is_hopeless = |_: &u32, waiting: &mut Waiting| {
+            let hopeless = self.waiting.remove_where(|waiting| {
                 connected.is_none() || !waiting.retries.may_ask_again(Instant::now())
-            };
-            let failed = self.waiting.extract_if(.., is_hopeless);
-            self.finished.extend(
-                failed.map(|(_, waiting)| (waiting.queue, waiting.request, Status::Failed)),
-            );
-            if let Some((link, stored)) = connected
-                && self.waiting.values().all(|waiting| waiting.ask.write_to_io(&link).is_ok())
+            });
+            for Waiting { queue, request, .. } in hopeless {
+                self.finished.push((queue, request, Status::Failed));
+            }
+            if let Some((daemon, stored)) = connected
+                && self.waiting.iter().all(|(asked, _)| asked.write_to_io(&daemon).is_ok())
             {
-                self.link = Some(link);
+                self.daemon = Some(daemon);
                 self.stored = stored;
             }
         }

@@ -61,7 +61,8 @@ pub fn work() -> Result<(), Error> {
         let may_sleep = !is_watching && !was_busy && !rings.iter_mut().any(|ring| ring.arm(memory));
 
         let own = [(Event::ParentLeft, upstream.control()), (Event::Vmm, &vmm)];
-        let sockets = own.into_iter().chain(upstream.link.iter().map(|link| (Event::Answer, link)));
+        let sockets =
+            own.into_iter().chain(upstream.daemon.iter().map(|daemon| (Event::Answer, daemon)));
         let kicks = rings.iter().enumerate().filter_map(|(index, ring)| {
             Some((Event::Kick(index), ring.kick.as_ref().filter(|_| may_sleep)?.as_fd()))
         });

@@ -14,7 +14,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use lazuli_client::OpenImage;
-use lazuli_runner::{Caught, ENDING, Settings};
+use lazuli_runner::{CaughtSignals, ENDING, Settings};
 
 use self::port::{Job, Kind, Port};
 pub use self::qemu::Machine;
@@ -80,7 +80,7 @@ pub fn run(
     let server = blk::Server::new(image, "a microVM's root".into())?;
     let (disk, guests_disk) = UnixStream::pair()?;
     let (port, guests_port) = UnixStream::pair()?;
-    let mut signals = Caught::new()?;
+    let mut signals = CaughtSignals::new()?;
     let guest = machine.start(&scratch, guests_disk, guests_port)?;
 
     // Output waits in the guest while our reader is slow.

@@ -57,7 +57,7 @@ impl Finding {
 }
 
 /// A folder in the cache for the tiny image. It is the same each time, so the cache does not grow.
-pub struct Place {
+pub struct ProbeFolder {
     /// What the image is to be made of.
     pub files: PathBuf,
     /// The name that it is to have.
@@ -67,7 +67,7 @@ pub struct Place {
     _lock: File,
 }
 
-impl Place {
+impl ProbeFolder {
     /// Makes the folder, and locks it against another `doctor`.
     pub fn new(cache: &Path) -> Result<Self, cache::Error> {
         cache::open_own_folder(cache)?;

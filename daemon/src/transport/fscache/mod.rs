@@ -21,7 +21,7 @@ use tokio::runtime::Handle;
 
 use self::bind::Unusable;
 use self::object::{Object, wait_for_file};
-pub use self::served::Served;
+pub use self::served::ServedMount;
 pub use self::server::OBJECTS;
 use self::server::{Note, Server};
 use crate::keeper::{Keeper, Kept};
@@ -33,7 +33,7 @@ use lazuli_engine::{Keep, Session, Ticket};
 /// works.
 const DEVICE: &str = "fscache/device";
 /// How long an inherited descriptor may take to show that its OPEN was answered.
-const RESUME_PATIENCE: Duration = Duration::from_millis(250);
+const RESUME_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The daemon's use of /dev/cachefiles. Its lock is held while the device is bound or unbound.
 pub struct Fscache {
@@ -77,7 +77,7 @@ impl KeptMount {
         let Some(server) = self.server.upgrade() else { return };
         let names = FscacheNames { domain: server.domain.clone(), fsid: self.fsid.clone() };
         // The bootstrap's object takes this over, unless it was unmounted meanwhile.
-        let _served = server.mounts.add(|_| Served::new(names, session, keep));
+        let _served = server.mounts.add(|_| ServedMount::new(names, session, keep));
         server.match_inherited_objects();
     }
 
@@ -144,7 +144,7 @@ impl Fscache {
             let ([descriptor], note): (_, Note) = kept.open()?;
             let id: u32 = id.parse().map_err(io::Error::other)?;
             // An object whose OPEN had no answer must be closed, or the kernel cannot repeat the OPEN.
-            if !wait_for_file(&descriptor, || began.elapsed() > RESUME_PATIENCE) {
+            if !wait_for_file(&descriptor, || began.elapsed() > RESUME_TIMEOUT) {
                 server.close(id);
                 continue;
             }
@@ -170,7 +170,7 @@ impl Fscache {
     }
 
     /// Whether mounts would end with this process, because the kernel cannot repeat requests.
-    pub fn is_irreplaceable(&self) -> bool {
+    pub fn would_lose_mounts(&self) -> bool {
         let note = self.keeper.get(DEVICE).and_then(|kept| kept.open::<1, (String, bool)>().ok());
         note.is_some_and(|(_, (_, restores))| !restores) && !self.keeper.list(OBJECTS).is_empty()
     }
@@ -205,7 +205,7 @@ impl Fscache {
 
 impl Bound {
     /// Prepares for one mount of a session. Needs a runtime's context.
-    pub fn serve(&self, session: Arc<Session>, keep: Keep) -> Arc<Served> {
+    pub fn serve(&self, session: Arc<Session>, keep: Keep) -> Arc<ServedMount> {
         let server = &self.0;
         let fingerprint = served::fingerprint(&session.image);
         // A mount of an earlier daemon's has its fsid even if it is not served.
@@ -218,7 +218,7 @@ impl Bound {
             // An fsid mounts once. The lowest free one most likely has its file already.
             // The number leads, because the mount's name in /sys is cut at 36 bytes and must be unique.
             let fsid = first_free(|number| format!("{number}-{fingerprint}"), is_taken);
-            Served::new(FscacheNames { domain: server.domain.clone(), fsid }, session, keep)
+            ServedMount::new(FscacheNames { domain: server.domain.clone(), fsid }, session, keep)
         });
         server.match_inherited_objects();
         served

@@ -12,7 +12,7 @@ use lazuli_rafs::Extent;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::served::Served;
+use super::served::ServedMount;
 
 /// An image whose registry is silent for this long is joined by the next that has the same bytes.
 const HEDGE_DELAY: Duration = Duration::from_secs(1);
@@ -23,14 +23,17 @@ const REOPENING_POLL: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct DomainMounts {
     /// The oldest is first.
-    served: Mutex<Vec<Weak<Served>>>,
+    served: Mutex<Vec<Weak<ServedMount>>>,
     /// This many mounts of an earlier daemon are neither served again nor given up yet.
     pub reopening: AtomicUsize,
 }
 
 impl DomainMounts {
     /// Adds the mount that `create` makes. That sees the others, and none is added meanwhile.
-    pub fn add(&self, create: impl FnOnce(&[Arc<Served>]) -> Arc<Served>) -> Arc<Served> {
+    pub fn add(
+        &self,
+        create: impl FnOnce(&[Arc<ServedMount>]) -> Arc<ServedMount>,
+    ) -> Arc<ServedMount> {
         let mut served = self.served.lock();
         served.retain(|mount| mount.strong_count() > 0);
         let new = create(&Vec::from_iter(served.iter().filter_map(Weak::upgrade)));
@@ -39,7 +42,7 @@ impl DomainMounts {
     }
 
     /// The oldest is first.
-    pub fn list(&self) -> Vec<Arc<Served>> {
+    pub fn list(&self) -> Vec<Arc<ServedMount>> {
         self.served.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -82,8 +85,8 @@ impl DomainMounts {
         &self,
         key: &str,
         bytes: &Range<u64>,
-        asked: &[Weak<Served>],
-    ) -> Option<(Weak<Served>, Extent)> {
+        asked: &[Weak<ServedMount>],
+    ) -> Option<(Weak<ServedMount>, Extent)> {
         let asked = Vec::from_iter(asked.iter().filter_map(Weak::upgrade));
         self.list().iter().rev().find_map(|mount| {
             let image = &mount.session.image;
@@ -97,7 +100,7 @@ impl DomainMounts {
 }
 
 /// Returns whether the extent is stored. The wait does not keep an unmounted image open.
-async fn fetch_through(mount: Weak<Served>, extent: Extent) -> bool {
+async fn fetch_through(mount: Weak<ServedMount>, extent: Extent) -> bool {
     let Some(session) = mount.upgrade().map(|mount| mount.session.clone()) else { return false };
     let fetch = async {
         if let Some(fetching) = session.begin(&Read::Blob(extent))? {

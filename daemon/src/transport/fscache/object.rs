@@ -14,15 +14,15 @@ use tokio::sync::SetOnce;
 use tokio::task::spawn_blocking;
 
 use super::mounts::DomainMounts;
-use super::served::Served;
+use super::served::ServedMount;
 use lazuli_engine::cache::Store;
 use lazuli_engine::cache::kernel::KernelFile;
 
-const OPEN_PATIENCE: Duration = Duration::from_secs(30);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What an object's file holds.
 pub enum Content {
-    Bootstrap(Arc<Served>),
+    Bootstrap(Arc<ServedMount>),
     /// The store stays open with its file.
     Blob(Arc<Store>),
 }
@@ -100,7 +100,7 @@ impl Object {
     fn attach(&self) -> io::Result<()> {
         let start = Instant::now();
         wait_for_file(&self.descriptor, || {
-            self.closed.initialized() || start.elapsed() > OPEN_PATIENCE
+            self.closed.initialized() || start.elapsed() > OPEN_TIMEOUT
         });
         let attaching = self.attaching.lock();
         let Some(file) = self.file().filter(|_| !self.closed.initialized()) else { return Ok(()) };

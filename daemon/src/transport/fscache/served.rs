@@ -14,7 +14,7 @@ use lazuli_engine::{FailureLog, Image, Keep, Session};
 const BOOTSTRAP_PIECE_PAGES: u32 = 256;
 
 /// One mount over fscache. It lasts while its client is connected, and then while it is mounted.
-pub struct Served {
+pub struct ServedMount {
     pub names: FscacheNames,
     pub session: Arc<Session>,
     pub(super) bootstrap: Arc<KernelFile>,
@@ -33,7 +33,7 @@ pub(super) fn fingerprint(image: &Image) -> String {
     hasher.finalize().to_hex()[..40].into()
 }
 
-impl Served {
+impl ServedMount {
     /// Prepares the mount, and prefetches once the kernel has opened its blobs. Needs a runtime's
     /// context.
     pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: Keep) -> Arc<Self> {

@@ -70,7 +70,7 @@ fn run(port: &Arc<Port>) -> Result<u8> {
     let process = lazuli_runner::process(Path::new("/"), &config, &job.into_settings())?;
     std::fs::create_dir_all(process.cwd())?;
     let code = match thread::scope(|scope| scope.spawn(|| spawn(&process)).join()) {
-        Ok(Ok(child)) => attend(port, child)?,
+        Ok(Ok(child)) => supervise(port, child)?,
         Ok(Err(error)) => {
             let program = process.args().iter().flatten().next().map_or("", String::as_str);
             port.send(
@@ -101,7 +101,7 @@ fn spawn(process: &Process) -> io::Result<Child> {
 }
 
 /// Returns the command's exit code, once every process is gone and its output has been passed on.
-fn attend(port: &Arc<Port>, mut child: Child) -> io::Result<u8> {
+fn supervise(port: &Arc<Port>, mut child: Child) -> io::Result<u8> {
     let pid = Pid::from_child(&child);
     let closed = Arc::new(AtomicU8::new(0));
     port.send(Kind::WantsInput, &[])?;

@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::{Error, MODULE_PREFIX, Result};
 
 /// Drivers find their devices in the background.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(10);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This flag lets the kernel unpack a compressed module.
 const MODULE_INIT_COMPRESSED_FILE: i32 = 4;
 const MAX_OPEN_FILES: u64 = 1 << 20;
@@ -40,7 +40,7 @@ fn wait_for<T>(mut find: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match find() {
-            None if start.elapsed() < DEVICE_PATIENCE => {
+            None if start.elapsed() < DEVICE_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(2))
             }
             found => return found,

@@ -84,10 +84,10 @@ impl Record {
 }
 
 /// All snapshots. The snapshotter's lock around it is never held while anything is mounted.
-pub struct Store {
+pub struct SnapshotDatabase {
     path: PathBuf,
     /// The database is closed after a failure, since it would refuse all further changes.
-    database: Option<Database>,
+    redb: Option<Database>,
     pub failure: Option<String>,
     pub records: BTreeMap<u64, Record>,
     ids: HashMap<(String, String), u64>,
@@ -98,19 +98,19 @@ fn open_database(path: &Path) -> std::result::Result<Database, Cause> {
     Ok(Database::builder().set_cache_size(DATABASE_CACHE_SIZE).create(path)?)
 }
 
-impl Store {
+impl SnapshotDatabase {
     /// Opens or creates the database, and refuses a newer format.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut store = Self {
+        let mut database = Self {
             path: path.into(),
-            database: None,
+            redb: None,
             failure: None,
             records: BTreeMap::new(),
             ids: HashMap::new(),
             next_id: 1,
         };
-        store.load().map_err(|cause| Error::Database(path.into(), cause))?;
-        Ok(store)
+        database.load().map_err(|cause| Error::Database(path.into(), cause))?;
+        Ok(database)
     }
 
     fn load(&mut self) -> std::result::Result<(), Cause> {
@@ -128,7 +128,7 @@ impl Store {
         }
         drop(numbers);
         transaction.abort()?;
-        self.database = Some(database);
+        self.redb = Some(database);
         Ok(())
     }
 
@@ -199,7 +199,7 @@ impl Store {
 
     fn write(&mut self, id: u64, record: Option<&Record>) -> Result<()> {
         let mut write = || {
-            let database = self.database.take().map_or_else(|| open_database(&self.path), Ok)?;
+            let database = self.redb.take().map_or_else(|| open_database(&self.path), Ok)?;
             let transaction = database.begin_write()?;
             let mut numbers = transaction.open_table(NUMBERS)?;
             let mut records = transaction.open_table(RECORDS)?;
@@ -211,7 +211,7 @@ impl Store {
             };
             drop((numbers, records));
             transaction.commit()?;
-            self.database = Some(database);
+            self.redb = Some(database);
             Ok(())
         };
         let written = write().map_err(|cause| Error::Database(self.path.clone(), cause));
@@ -234,7 +234,8 @@ mod tests {
         transaction.commit().unwrap();
         drop(database);
         assert!(
-            lazuli_engine::describe(&Store::open(&path).err().unwrap()).contains("has format 2")
+            lazuli_engine::describe(&SnapshotDatabase::open(&path).err().unwrap())
+                .contains("has format 2")
         );
     }
 }

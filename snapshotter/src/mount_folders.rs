@@ -14,7 +14,7 @@ use lazuli_registry::Reference;
 use parking_lot::Mutex;
 
 use super::api::Kind;
-use super::store::{LazyImage, Record, Store};
+use super::database::{LazyImage, Record, SnapshotDatabase};
 use super::{Error, Host, IMAGES, MAPPED, Result, Snapshotter};
 
 /// An image is mounted during its pull, so that its pack is on its way before a container asks.
@@ -22,29 +22,29 @@ use super::{Error, Host, IMAGES, MAPPED, Result, Snapshotter};
 const GRACE: Duration = Duration::from_secs(3);
 
 /// The key is the folder's path. A folder's lock is held while it is mounted or unmounted.
-pub type Sites = Mutex<HashMap<PathBuf, Arc<Mutex<Site>>>>;
+pub type MountFolders = Mutex<HashMap<PathBuf, Arc<Mutex<MountFolder>>>>;
 
 /// The state of one folder in which a child job has mounted something.
 #[derive(Default)]
-pub struct Site {
+pub struct MountFolder {
     /// This is set while the folder is mounted.
     last_wanted: Option<Instant>,
     image: Option<LazyImage>,
 }
 
 /// Keeps the mounts that outlived an earlier daemon. Others are made anew when they are asked for.
-pub fn adopt_sites(host: &dyn Host, root: &Path) -> Sites {
-    let mut sites = HashMap::new();
+pub fn adopt(host: &dyn Host, root: &Path) -> MountFolders {
+    let mut mount_folders = HashMap::new();
     for folder in [IMAGES, MAPPED].into_iter().flat_map(|name| children(&root.join(name))) {
         match host.kept_mounts(&folder) {
             Some(image) => {
-                let site = Site { last_wanted: Some(Instant::now()), image };
-                sites.insert(folder, Arc::new(Mutex::new(site)));
+                let state = MountFolder { last_wanted: Some(Instant::now()), image };
+                mount_folders.insert(folder, Arc::new(Mutex::new(state)));
             }
             None => clear(&folder),
         }
     }
-    Mutex::new(sites)
+    Mutex::new(mount_folders)
 }
 
 fn clear(folder: &Path) {
@@ -57,13 +57,13 @@ impl Snapshotter {
     /// Makes every image be mounted anew when it is next asked for.
     pub fn remount_on_next_use(&self) {
         // A folder that is locked is being mounted or unmounted right now.
-        for mut site in self.sites.lock().values().filter_map(|site| site.try_lock()) {
-            site.image = None;
+        for mut state in self.mount_folders.lock().values().filter_map(|state| state.try_lock()) {
+            state.image = None;
         }
     }
 
-    fn site(&self, folder: &Path) -> Arc<Mutex<Site>> {
-        self.sites.lock().entry(folder.into()).or_default().clone()
+    fn state_of(&self, folder: &Path) -> Arc<Mutex<MountFolder>> {
+        self.mount_folders.lock().entry(folder.into()).or_default().clone()
     }
 
     fn is_for_kata(&self, plugin: &str) -> bool {
@@ -77,7 +77,7 @@ impl Snapshotter {
 
     /// Begins to mount the image. A failure is left for the bootstrap's layer to report.
     pub(super) fn mount_image_early(self: &Arc<Self>, plugin: &str, reference: Reference) {
-        if !self.site(&self.image_folder(plugin, &reference)).is_locked() {
+        if !self.state_of(&self.image_folder(plugin, &reference)).is_locked() {
             let snapshotter = self.clone();
             let plugin = plugin.to_owned();
             tokio::task::spawn_blocking(move || {
@@ -88,18 +88,18 @@ impl Snapshotter {
 
     pub(super) fn mount_image(&self, plugin: &str, reference: &Reference) -> Result<LazyImage> {
         let folder = self.image_folder(plugin, reference);
-        let site = self.site(&folder);
-        let mut site = site.lock();
-        let image = match site.image.clone() {
+        let state = self.state_of(&folder);
+        let mut state = state.lock();
+        let image = match state.image.clone() {
             Some(image) => image,
             None => self
                 .open_image(plugin, reference, &folder)
                 .inspect(|image| self.host.keep_mounts(&folder, Some(image)))
                 .map_err(|error| Error::Mount(reference.to_string(), error))?,
         };
-        *site = Site { last_wanted: Some(Instant::now()), image: Some(image.clone()) };
+        *state = MountFolder { last_wanted: Some(Instant::now()), image: Some(image.clone()) };
         self.sweep_soon();
-        Ok(LazyImage { had_secret: self.vault.covers(reference), ..image })
+        Ok(LazyImage { had_secret: self.secrets_file.covers(reference), ..image })
     }
 
     fn open_image(
@@ -148,51 +148,53 @@ impl Snapshotter {
     ) -> Result<Vec<PathBuf>> {
         let folder = self.mapped_folder(record);
         let targets = (0..sources.len()).map(|index| folder.join(index.to_string())).collect();
-        let site = self.site(&folder);
-        let mut site = site.lock();
-        if site.last_wanted.is_none() {
+        let state = self.state_of(&folder);
+        let mut state = state.lock();
+        if state.last_wanted.is_none() {
             let mapped = Job::Map { sources, idmap }.run(&folder);
             mapped
                 .map_err(|error| Error::Mount(format!("the layers of {:?}", record.name), error))?;
             self.host.keep_mounts(&folder, None);
         }
-        site.last_wanted = Some(Instant::now());
+        state.last_wanted = Some(Instant::now());
         Ok(targets)
     }
 
     /// Lists the mount folders that open snapshots stand on.
-    fn sites_in_use(&self, store: &Store) -> Vec<PathBuf> {
-        let open = store.records.values().filter(|record| record.kind != Kind::Committed);
-        let sites = |record: &Record| {
-            let image = store.lineage(Some(record.id)).find_map(Record::image);
+    fn mount_folders_in_use(&self, database: &SnapshotDatabase) -> Vec<PathBuf> {
+        let open = database.records.values().filter(|record| record.kind != Kind::Committed);
+        let mount_folders = |record: &Record| {
+            let image = database.lineage(Some(record.id)).find_map(Record::image);
             let image = image.map(|image| self.image_folder(&record.plugin, &image.reference));
             image.into_iter().chain([self.mapped_folder(record)])
         };
-        open.flat_map(sites).collect()
+        open.flat_map(mount_folders).collect()
     }
 
     /// Unmounts what no snapshot uses, and returns whether some of that is left for later.
     pub(super) fn unmount_unused(&self) -> bool {
-        let in_use = self.sites_in_use(&self.store.lock());
+        let in_use = self.mount_folders_in_use(&self.database.lock());
         let mut is_pending = false;
-        let sites = self.sites.lock().clone();
-        for (folder, site) in sites.into_iter().filter(|(folder, _)| !in_use.contains(folder)) {
-            let Some(mut site) = site.try_lock() else { continue };
-            match site.last_wanted {
+        let mount_folders = self.mount_folders.lock().clone();
+        for (folder, state) in
+            mount_folders.into_iter().filter(|(folder, _)| !in_use.contains(folder))
+        {
+            let Some(mut state) = state.try_lock() else { continue };
+            match state.last_wanted {
                 None => {}
                 Some(wanted) if wanted.elapsed() < GRACE => is_pending = true,
-                Some(_) if self.sites_in_use(&self.store.lock()).contains(&folder) => {}
+                Some(_) if self.mount_folders_in_use(&self.database.lock()).contains(&folder) => {}
                 Some(_) => {
-                    *site = Site::default();
+                    *state = MountFolder::default();
                     self.host.forget_mounts(&folder);
                     clear(&folder);
                 }
             }
         }
-        let is_needed = |site: &Arc<Mutex<Site>>| {
-            Arc::strong_count(site) > 1 || site.lock().last_wanted.is_some()
+        let is_needed = |state: &Arc<Mutex<MountFolder>>| {
+            Arc::strong_count(state) > 1 || state.lock().last_wanted.is_some()
         };
-        self.sites.lock().retain(|_, site| is_needed(site));
+        self.mount_folders.lock().retain(|_, state| is_needed(state));
         is_pending
     }
 }

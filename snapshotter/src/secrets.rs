@@ -16,7 +16,7 @@ const SUFFIX: &str = "secrets-1";
 const KEPT_PER_REPOSITORY: usize = 2;
 
 /// The file of pull secrets, which is rewritten at each change.
-pub struct Vault {
+pub struct SecretsFile {
     pub path: PathBuf,
     state: Mutex<State>,
 }
@@ -26,17 +26,17 @@ struct State {
     /// Each repository's newest secret is first.
     kept: PullSecrets,
     /// These belong to pulls that are under way.
-    lent: Vec<(String, Credential)>,
+    offered: Vec<(String, Credential)>,
     written: PullSecrets,
 }
 
 /// A credential that is on offer until this is dropped.
-pub struct Loan<'a> {
-    vault: &'a Vault,
+pub struct OfferedSecret<'a> {
+    secrets_file: &'a SecretsFile,
     secret: (String, Credential),
 }
 
-impl Vault {
+impl SecretsFile {
     /// The file lies beside `socket`. If secrets will be collected, that must not be on a disk.
     pub fn open(socket: &Path, collects: bool) -> Result<Self> {
         let is_in_memory = rustix::fs::statfs(socket)
@@ -50,15 +50,15 @@ impl Vault {
             serde_json::from_slice(&std::fs::read(&path).unwrap_or_default()).unwrap_or_default();
         Ok(Self {
             path,
-            state: Mutex::new(State { written: kept.clone(), kept, lent: Vec::new() }),
+            state: Mutex::new(State { written: kept.clone(), kept, offered: Vec::new() }),
         })
     }
 
     /// Lets logins to the image's repository try `credential` during one pull.
-    pub fn lend(&self, image: &Reference, credential: Credential) -> Loan<'_> {
+    pub fn offer(&self, image: &Reference, credential: Credential) -> OfferedSecret<'_> {
         let secret = (image.repository(), credential);
-        self.change(|state| state.lent.push(secret.clone()));
-        Loan { vault: self, secret }
+        self.change(|state| state.offered.push(secret.clone()));
+        OfferedSecret { secrets_file: self, secret }
     }
 
     /// Forgets the secrets of all repositories but those that `wanted` lists.
@@ -78,7 +78,7 @@ impl Vault {
         let mut state = self.state.lock();
         change(&mut state);
         let mut all = state.kept.clone();
-        for (repository, credential) in &state.lent {
+        for (repository, credential) in &state.offered {
             let list = all.entry(repository.clone()).or_default();
             list.extend((!list.contains(credential)).then(|| credential.clone()));
         }
@@ -97,12 +97,12 @@ impl Vault {
     }
 }
 
-impl Loan<'_> {
+impl OfferedSecret<'_> {
     /// Keeps the secret. It is called only after a pull has succeeded, so a wrong secret displaces
     /// none.
     pub fn keep(&self) {
         let (repository, credential) = self.secret.clone();
-        self.vault.change(|state| {
+        self.secrets_file.change(|state| {
             let list = state.kept.entry(repository).or_default();
             list.retain(|known| *known != credential);
             list.insert(0, credential);
@@ -111,10 +111,10 @@ impl Loan<'_> {
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for OfferedSecret<'_> {
     fn drop(&mut self) {
-        self.vault.change(|state| {
-            _ = state.lent.extract_if(.., |lent| *lent == self.secret).next();
+        self.secrets_file.change(|state| {
+            _ = state.offered.extract_if(.., |offered| *offered == self.secret).next();
         });
     }
 }
