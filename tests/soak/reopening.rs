@@ -59,7 +59,7 @@ fn an_image_that_is_slow_to_reopen_holds_up_no_other() {
     let node = Node::new();
     let remote = Remote::new(Profile::UNLIMITED);
     remote.push("slow:1", &layers(1));
-    let flags = ["--transport", "fuse", "--prefetch", "none", "--deadline", "600"];
+    let flags = ["--transport", "fuse", "--prefetch", "none"];
     let slow = node.mount(&remote.name("slow:1"), &flags);
     std::fs::remove_dir_all(node.cache.join("bootstraps")).unwrap();
     std::fs::create_dir(node.cache.join("bootstraps")).unwrap();

@@ -18,7 +18,7 @@ use crate::restarts::is_done_in;
 use crate::times;
 
 const SIZE: usize = 2 << 20;
-const LAZY: [&str; 4] = ["--prefetch", "none", "--deadline", "900"];
+const LAZY: [&str; 2] = ["--prefetch", "none"];
 /// The daemon looks for abandoned reads each second.
 const SEVERAL_SCANS: Duration = Duration::from_secs(3);
 
@@ -91,9 +91,9 @@ fn data() -> Vec<u8> {
     noise(1, SIZE)
 }
 
-/// Pushes `program` and `/data` in layers of their own.
-fn push(remote: &Remote, program: Item) -> String {
-    let layers = [program, Item::file("data", data())].map(|item| Layer::plain(&tar([item])));
+/// Pushes `files` and `/data` in layers of their own.
+fn push(remote: &Remote, files: impl IntoIterator<Item = Item>) -> String {
+    let layers = [tar(files), tar([Item::file("data", data())])].map(|tar| Layer::plain(&tar));
     remote.push("a:1", &layers);
     remote.name("a:1")
 }
@@ -119,6 +119,10 @@ fn end_with(name: &str, child: &mut Child) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap()
 }
 
+fn is_blocked(child: &Child) -> bool {
+    std::fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap().contains(") D ")
+}
+
 fn start_reader(file: &Path) -> Child {
     Command::new("cat").arg(file).stdout(Stdio::null()).spawn().unwrap()
 }
@@ -133,7 +137,7 @@ fn a_container_with_a_mapped_file_outlives_an_outage_and_a_restart() {
 
     let outlive = |way| {
         let remote = Remote::new(Profile::UNLIMITED);
-        let image = push(&remote, Item::file("mapper", &program).mode(0o755));
+        let image = push(&remote, [Item::file("mapper", &program).mode(0o755)]);
         let setup = Setup::new(way);
         let mut survivor = setup.run(&image, &["/mapper"]);
         let mut victim = setup.run(&image, &["/mapper"]);
@@ -157,7 +161,7 @@ fn a_container_with_a_mapped_file_outlives_an_outage_and_a_restart() {
 
 fn a_waiting_container_ends(way: &'static str) {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, busybox());
+    let image = push(&remote, [busybox()]);
     let setup = Setup::new(way);
     for (name, code) in [("TERM", 143), ("KILL", 137)] {
         let mut container = setup.run(&image, &["/busybox", "sh", "-c", WAIT_AND_READ]);
@@ -170,7 +174,7 @@ fn a_waiting_container_ends(way: &'static str) {
 
 fn a_waiting_reader_dies_alone(way: &'static str) {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, Item::file("other", noise(2, SIZE)));
+    let image = push(&remote, [Item::file("other", noise(2, SIZE))]);
     let setup = Setup::new(way);
     let mount = setup.node.mount(&image, &setup.flags);
     let file = mount.path.join("data");
@@ -212,6 +216,30 @@ fn those_that_wait_can_be_killed() {
     kill_those_that_wait(&["erofs", "loop", "fuse", "record"]);
 }
 
+/// A loop device takes 128 requests, and whoever comes after them waits uninterruptibly.
+#[test]
+fn more_readers_than_a_loop_device_takes_can_be_killed() {
+    const READERS: u64 = 300;
+    const FILE_SIZE: usize = 16 << 10;
+    let remote = Remote::new(Profile::UNLIMITED);
+    let files = (0..READERS).map(|seed| Item::file(seed.to_string(), noise(seed, FILE_SIZE)));
+    let image = push(&remote, files);
+    let setup = Setup::new("loop");
+    let mount = setup.node.mount(&image, &setup.flags);
+    let file = |seed: u64| mount.path.join(seed.to_string());
+    std::thread::scope(|scope| {
+        let survivor = during_outage(&remote.link, || scope.spawn(|| read_mapped(&file(0))));
+        let mut victims = Vec::from_iter((1..READERS).map(|seed| start_reader(&file(seed))));
+        wait_until("all readers wait", || victims.iter().all(is_blocked));
+        victims.iter_mut().for_each(|victim| victim.kill().unwrap());
+        assert!(victims.iter_mut().all(|victim| end_with("KILL", victim) == 137));
+        assert!(!survivor.is_finished());
+        remote.link.clear_fault();
+        assert!(survivor.join().unwrap() == noise(0, FILE_SIZE));
+    });
+    assert!((0..READERS).all(|seed| std::fs::read(file(seed)).unwrap() == noise(seed, FILE_SIZE)));
+}
+
 /// Its EROFS always reads loop devices.
 #[test]
 fn killing_with_debians_kernel() {
@@ -223,7 +251,7 @@ fn killing_with_debians_kernel() {
 #[test]
 fn a_microvm_that_waits_ends_on_a_signal() {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, busybox());
+    let image = push(&remote, [busybox()]);
     let node = Node::new();
     let mut run = node.vm(&image, &LAZY, WAIT_AND_READ);
     let mut guest = wait_until_up(&mut run);
@@ -241,7 +269,7 @@ fn killing_and_hedging_with_fscache() {
 
     // Both images have the blob, and the kernel does not say which of them is read.
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, Item::file("other", "x"));
+    let image = push(&remote, [Item::file("other", "x")]);
     let dead = Link::start(remote.registry.address(), Profile::UNLIMITED).unwrap();
     let setup = Setup::new("fscache");
     let older = setup.node.mount(&image, &setup.flags);
@@ -253,7 +281,7 @@ fn killing_and_hedging_with_fscache() {
 #[test]
 fn a_container_that_waits_for_its_program_ends_on_a_signal() {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, busybox());
+    let image = push(&remote, [busybox()]);
     let setup = Setup::new("erofs");
     let _keeps_it_open = setup.node.mount(&image, &setup.flags);
     let mut run = Command::new(BINARY);
@@ -270,7 +298,7 @@ fn a_container_that_waits_for_its_program_ends_on_a_signal() {
 #[test]
 fn a_reader_of_a_lazy_disk_can_be_killed() {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, Item::file("other", "x"));
+    let image = push(&remote, [Item::file("other", "x")]);
     let node = Node::new();
     let disk = node.path("disk");
     node.ok(&[&["disk", &image, text(&disk)], &LAZY[..]].concat());
@@ -283,7 +311,7 @@ fn a_reader_of_a_lazy_disk_can_be_killed() {
 #[test]
 fn a_vmm_stops_and_resumes_a_queue_whose_read_waits() {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, Item::file("other", "x"));
+    let image = push(&remote, [Item::file("other", "x")]);
     for has_inflight_region in [true, false] {
         remote.link.clear_fault();
         let node = Node::new();
@@ -315,7 +343,7 @@ fn a_vmm_stops_and_resumes_a_queue_whose_read_waits() {
 #[test]
 fn a_reader_that_retries_does_not_flood_the_log() {
     let remote = Remote::new(Profile::UNLIMITED);
-    let image = push(&remote, Item::file("other", "x"));
+    let image = push(&remote, [Item::file("other", "x")]);
     let node = Node::new();
     let mount = node.mount(&image, &["--prefetch", "none"]);
     remote.link.set_fault(|_| Some(Fault::Status(404)));

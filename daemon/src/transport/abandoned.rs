@@ -1,13 +1,15 @@
 //! Finds the reads that nobody waits for any more.
 //!
-//! A read may wait through an outage of any length, and two waits in the kernel cannot be killed:
+//! A read may wait through an outage of any length, and three waits in the kernel cannot be killed:
 //!
 //! - FUSE waits for a synchronous request that the daemon has taken. It sends an interrupt only for
 //!   the first signal, which need not be fatal, so the interrupt says nothing of use.
 //! - The last unmount of an EROFS waits for every page that is being read, read-ahead included.
+//! - A reader waits for a place in a loop device's queue, which 128 waiting reads fill.
 //!
-//! Both end when the daemon fails the read. That cannot hurt a living process: one that waits for a
-//! page which another asked for asks again itself, and gets an error only if its own request fails.
+//! They end when the daemon fails a read: the killed thread's own, all of the unmounted EROFS, or
+//! any that is only read-ahead. That cannot hurt a living process: one that waits for a page which
+//! another asked for asks again itself, and gets an error only if its own request fails.
 //!
 //! Nothing here runs until a read has waited for a second.
 
@@ -39,6 +41,8 @@ pub struct Requester {
     pub thread: u32,
     /// The id of the session, if an EROFS may be what reads it.
     pub erofs_session: Option<u64>,
+    /// Whether no process would see the read fail.
+    pub is_read_ahead: bool,
 }
 
 impl AbandonedReads {
@@ -52,21 +56,25 @@ impl AbandonedReads {
         loop {
             sleep(INTERVAL).await;
             let threads = self.scan().await;
-            if threads.killed.contains(&requester.thread) || self.is_unmounting(requester, &threads)
-            {
+            if self.should_give_up(requester, &threads) {
                 return;
             }
         }
     }
 
-    /// The kernel does not say which EROFS is being unmounted, but it is in no table any more.
-    fn is_unmounting(&self, requester: Requester, threads: &BlockedThreads) -> bool {
+    fn should_give_up(&self, requester: Requester, threads: &BlockedThreads) -> bool {
+        if threads.killed.contains(&requester.thread) {
+            return true;
+        }
         let Some(session) = requester.erofs_session else { return false };
-        let Some(mounted) = &threads.mounted_during_unmount else { return false };
-        // A mount that was detached while it is in use is in no table either.
         if threads.living.contains(&requester.thread) {
             return false;
         }
+        if threads.is_killed_behind_full_queue && requester.is_read_ahead {
+            return true;
+        }
+        // The kernel does not say which EROFS is being unmounted, but it is in no table any more.
+        let Some(mounted) = &threads.mounted_during_unmount else { return false };
         self.mounts.device_of(session).is_none_or(|device| !mounted.contains(&device))
     }
 

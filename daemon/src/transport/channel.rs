@@ -13,6 +13,7 @@ use fuse_backend_rs::api::filesystem::{Entry, FileSystem};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use lazuli_engine::{FailureLog, Keep, Read, Session, Uncached};
+use lazuli_protocol::View;
 use memmap2::MmapMut;
 use rustix::io::Errno;
 use tokio::runtime::Handle;
@@ -20,6 +21,7 @@ use tokio::sync::SetOnce;
 use vm_memory::ByteValued;
 
 use super::abandoned::{AbandonedReads, Requester};
+use super::failed_reads::FailedReads;
 use super::journal::{self, Journal, JournalEntry, Request};
 
 /// The kernel may cache names and attributes without end, since an image never changes.
@@ -60,8 +62,7 @@ pub struct FuseConnection {
     pub journal: Arc<OwnedFd>,
     pub failures: Arc<FailureLog>,
     pub abandoned: Arc<AbandonedReads>,
-    /// An EROFS outlasts its readers until its reads are answered. FUSE ends its own at an unmount.
-    pub is_read_by_erofs: bool,
+    pub view: View,
     pub _keep: Keep,
 }
 
@@ -69,6 +70,7 @@ struct Channel<F: SessionFilesystem> {
     filesystem: F,
     server: Server<F>,
     journal: Journal,
+    failed: FailedReads,
     /// This is set when the kernel has ended the connection.
     ended: SetOnce<()>,
     connection: FuseConnection,
@@ -79,8 +81,10 @@ impl FuseConnection {
     pub fn serve<F: SessionFilesystem>(self, filesystem: F) -> io::Result<()> {
         let (journal, mut inherited) = Journal::open(self.journal.clone())?;
         let server = Server::new(filesystem.clone());
+        let failed = FailedReads::new(&journal);
         let ended = SetOnce::new();
-        let channel = Arc::new(Channel { filesystem, server, journal, ended, connection: self });
+        let channel =
+            Arc::new(Channel { filesystem, server, journal, failed, ended, connection: self });
         let threads = std::thread::available_parallelism()?.get().min(journal::SLOTS);
         for first in 0..threads {
             // An earlier daemon may have had more threads, so each slot is looked at by one of ours.
@@ -137,16 +141,17 @@ impl<F: SessionFilesystem> Channel<F> {
         let fetching = match self.filesystem.session().begin(&read) {
             Ok(Some(fetching)) => fetching,
             ready => {
-                self.answer_read(request.unique, &read, ready.map(|_| Uncached::default()));
+                self.answer_read(request, &read, ready.map(|_| Uncached::default()));
                 return noted.into_iter().for_each(|noted| self.journal.answered(noted));
             }
         };
+        let requester = self.requester_of(request);
         let channel = self.clone();
         let answering = async move {
             tokio::select! {
                 biased;
-                fetched = fetching => channel.answer_read(request.unique, &read, fetched),
-                () = channel.abandonment(request) => channel.fail(request.unique),
+                fetched = fetching => channel.answer_read(request, &read, fetched),
+                () = channel.abandonment(requester) => channel.fail(request),
             }
         };
         // With the table full, the request is safe only while it stays in this thread's slot.
@@ -160,11 +165,18 @@ impl<F: SessionFilesystem> Channel<F> {
         });
     }
 
-    /// Returns once nobody waits for the request any more.
-    async fn abandonment(&self, request: Request) {
+    fn requester_of(&self, request: Request) -> Requester {
         let session = self.filesystem.session().ticket.id;
-        let erofs_session = self.connection.is_read_by_erofs.then_some(session);
-        let requester = Requester { thread: request.thread, erofs_session };
+        // FUSE ends a tree's reads itself at an unmount. The other views may lie beneath an EROFS.
+        let erofs_session = (!matches!(self.connection.view, View::Tree)).then_some(session);
+        // A lazy disk is read by a VMM too, which sees the failure of a read of any size.
+        let is_read_ahead =
+            matches!(self.connection.view, View::BlobFiles) && self.failed.is_read_ahead(request);
+        Requester { thread: request.thread, erofs_session, is_read_ahead }
+    }
+
+    /// Returns once the request should be given up.
+    async fn abandonment(&self, requester: Requester) {
         tokio::select! {
             _ = self.ended.wait() => {}
             () = self.connection.abandoned.wait(requester) => {}
@@ -185,7 +197,8 @@ impl<F: SessionFilesystem> Channel<F> {
     }
 
     /// Answers a READ, never short of the file's end: EROFS would fill up the rest with zeros.
-    fn answer_read(&self, unique: u64, read: &Read, fetched: lazuli_engine::Result<Uncached>) {
+    fn answer_read(&self, request: Request, read: &Read, fetched: lazuli_engine::Result<Uncached>) {
+        let unique = request.unique;
         let image = &self.filesystem.session().image;
         let answered = REPLY.with_borrow_mut(|reply| {
             let (header, data) = reply.split_at_mut(size_of::<OutHeader>());
@@ -196,11 +209,13 @@ impl<F: SessionFilesystem> Channel<F> {
         });
         if let Err(error) = answered {
             self.connection.failures.report(&error);
-            self.fail(unique);
+            self.fail(request);
         }
     }
 
-    fn fail(&self, unique: u64) {
+    fn fail(&self, request: Request) {
+        self.failed.add(request, &self.journal);
+        let unique = request.unique;
         let header = OutHeader { len: size_of::<OutHeader>() as u32, error: -libc::EIO, unique };
         _ = rustix::io::write(&self.connection.device, header.as_slice());
     }

@@ -100,6 +100,16 @@ impl Journal {
         Some(JournalEntry(entry))
     }
 
+    /// Tells later daemons that a read has failed. The second word of entry 0 says so.
+    pub fn note_failure(&self) {
+        self.words[1].store(1, Release);
+    }
+
+    /// Whether any daemon has called [`Self::note_failure`].
+    pub fn has_had_failure(&self) -> bool {
+        self.words[1].load(Acquire) != 0
+    }
+
     /// Frees the place of a request that has its answer.
     pub fn answered(&self, JournalEntry(entry): JournalEntry) {
         self.words[entry * ENTRY_WORDS].store(0, Release);

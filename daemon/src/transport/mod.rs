@@ -8,6 +8,7 @@ mod abandoned;
 mod blob_files;
 mod channel;
 mod disk_file;
+mod failed_reads;
 pub mod fscache;
 mod journal;
 mod threads;
@@ -105,7 +106,7 @@ impl Fuse {
             journal,
             failures: failures.clone(),
             abandoned: self.abandoned.clone(),
-            is_read_by_erofs: !matches!(kept.view, View::Tree),
+            view: kept.view,
             _keep: Box::new((forget, keep)),
         };
         match kept.view {

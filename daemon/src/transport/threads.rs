@@ -18,6 +18,8 @@ pub struct BlockedThreads {
     pub killed: HashSet<u32>,
     /// These will go on running when their wait is over.
     pub living: HashSet<u32>,
+    /// Whether one of the killed waits for a place in a block device's queue.
+    pub is_killed_behind_full_queue: bool,
     /// If a thread is blocked in the last unmount of an EROFS, this has the `MAJOR:MINOR` of all
     /// that is still mounted in any namespace.
     pub mounted_during_unmount: Option<HashSet<String>>,
@@ -41,6 +43,8 @@ impl BlockedThreads {
                 is_any_unmounting = true;
             } else if thread.is_killed || thread.is_exiting {
                 found.killed.insert(thread.id);
+                let waits_in = fs::read(folder.join("wchan")).unwrap_or_default();
+                found.is_killed_behind_full_queue |= waits_in.starts_with(b"blk_mq_get_tag");
             } else {
                 found.living.insert(thread.id);
             }
