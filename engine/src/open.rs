@@ -151,8 +151,17 @@ impl Engine {
     }
 
     /// Continues the session of a process that is gone. A failure is logged, since nobody asked.
+    /// Like the session's reads, it waits through an outage unless it has a deadline.
     pub async fn reopen(&self, ticket: &Ticket, backing: Backing) -> Option<Arc<Session>> {
-        let opened = self.open(&ticket.request, backing, &mut Vec::new()).await;
+        let may_wait = ticket.request.registry.deadline.is_none();
+        let opened = loop {
+            let opened = self.open(&ticket.request, backing, &mut Vec::new()).await;
+            let judge = |error| Retries::new(Patience::Endless).judge(error);
+            match opened.as_ref().map_err(judge) {
+                Err(Verdict::HoldBack(pause)) if may_wait => tokio::time::sleep(pause).await,
+                _ => break opened,
+            }
+        };
         let name = &ticket.request.reference;
         let failed =
             |error: &Error| tracing::error!("cannot serve {name} again: {}", describe(error));

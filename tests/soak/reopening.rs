@@ -71,6 +71,12 @@ fn an_image_that_is_slow_to_reopen_holds_up_no_other() {
     assert_reads(&node.mount(&node.image(&layers(3)), LAZY), 3);
     assert_eq!(slow.status()["traffic"], Value::Null);
 
+    // A refusal ends an attempt at once, as a long outage does in the end. The mount outlasts both.
+    remote.link.set_fault(|_| Some(Fault::Status(403)));
+    for _ in 0..3 {
+        remote.link.take_requests();
+        wait_until("it asks again", || !remote.link.take_requests().is_empty());
+    }
     remote.link.clear_fault();
     assert_reads(&slow, 1);
     wait_until("it is listed as served", || slow.status()["traffic"].is_object());
@@ -92,6 +98,7 @@ fn an_image_that_brings_the_daemon_down_is_set_aside_and_no_other() {
     let hungry = hungry_image(&node);
     let images = [1, 2, 3].map(|seed| node.image(&layers(seed)));
     let mounts = images.each_ref().map(|image| node.mount(image, LAZY));
+    let doomed = node.mount(&hungry, &["--transport", "fuse", "--prefetch", "none"]);
 
     // Nobody's kills count against an image, whatever their signal.
     for name in ["-KILL", "-ABRT"].repeat(4) {
@@ -117,5 +124,6 @@ fn an_image_that_brings_the_daemon_down_is_set_aside_and_no_other() {
 
     assert!(node.fails(&["mount", &hungry, text(&node.new_folder())]).contains("is set aside"));
     assert_eq!(node.json(&["status"])["pid"], status["pid"]);
+    assert!(doomed.read("file").is_err());
     (1..).zip(&mounts).for_each(|(seed, mount)| assert_reads(mount, seed));
 }
