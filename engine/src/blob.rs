@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use lazuli_rafs::ChunkTable;
 use lazuli_rafs::layout::BLOCK_SIZE;
+use lazuli_rafs::{Chunk, ChunkTable};
 use lazuli_registry::oci::Digest;
 use tokio::sync::oneshot;
 
@@ -44,6 +44,19 @@ pub struct Blob {
 /// Positions in a blob's chunk table.
 pub type Span = (Arc<Blob>, Range<usize>);
 
+/// What these chunks take in the registry.
+pub fn stored_size(spans: &[Span]) -> u64 {
+    spans
+        .iter()
+        .map(|(blob, positions)| size_of_frames(&blob.table.chunks()[positions.clone()]))
+        .sum()
+}
+
+fn size_of_frames(chunks: &[Chunk]) -> u64 {
+    let frames = chunks.chunk_by(|a, b| a.frame == b.frame);
+    frames.map(|members| u64::from(members[0].frame.stored_size)).sum()
+}
+
 impl Blob {
     pub(crate) fn new(
         store: Arc<Store>,
@@ -56,8 +69,7 @@ impl Blob {
         for chunk in table.chunks() {
             used.insert(chunk.pages());
         }
-        let frames = table.chunks().chunk_by(|a, b| a.frame == b.frame);
-        let stored_bytes = frames.map(|members| u64::from(members[0].frame.stored_size)).sum();
+        let stored_bytes = size_of_frames(table.chunks());
         let cached_pages = used.count() - used.count_outside(store.ready());
         source.cached_bytes.fetch_add(cached_pages * BLOCK_SIZE, Relaxed);
         Self {

@@ -179,9 +179,11 @@ impl Engine {
     ) -> Result<Session> {
         let platform = request.platform()?;
 
-        let prefetches = request.prefetch != Prefetch::None;
-        let warming = (prefetches && !self.has_seen(&repository))
-            .then(|| tokio::spawn(warm(repository.clone())));
+        let is_cold_start = request.prefetch != Prefetch::None && !self.has_seen(&repository);
+        let warming = is_cold_start.then(|| {
+            self.scheduler(&request.reference).expect_start();
+            tokio::spawn(warm(repository.clone()))
+        });
         let manifest = lazuli_image::resolve(
             &*self.cache,
             &repository,
@@ -274,10 +276,13 @@ impl Engine {
         images.entry(key).or_default().clone()
     }
 
+    fn scheduler(&self, image: &Reference) -> Arc<Scheduler> {
+        let registry = image.to_string().split('/').next().unwrap_or_default().to_owned();
+        self.schedulers.lock().entry(registry).or_insert_with(Scheduler::new).clone()
+    }
+
     fn fetcher(&self, request: &OpenRequest, source: Arc<dyn BlobSource>) -> Arc<Fetcher> {
-        let name = request.reference.to_string();
-        let registry = name.split('/').next().unwrap_or_default().to_owned();
-        let share = self.schedulers.lock().entry(registry).or_insert_with(Scheduler::new).share();
+        let share = self.scheduler(&request.reference).share();
         Fetcher::new(request, source, share, self.workers.clone(), self.cache.budget.clone()).into()
     }
 }

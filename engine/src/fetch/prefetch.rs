@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 
-use crate::blob::Span;
+use crate::blob::{Span, stored_size};
 use crate::fetch::flights::Flight;
 use crate::fetch::lease::Lease;
 use crate::fetch::priority::Priority;
 use crate::fetch::retry::Failure;
 use crate::fetch::scheduler::Share;
 use crate::{Error, Result};
+
+/// What a start is known to need is spread over this many connections even if it fits one range.
+/// A server limits each connection, and a busy link is shared out by connection too.
+const STARTUP_CONNECTIONS: u64 = 4;
+const MIN_STARTUP_RANGE: u64 = 512 << 10;
 
 /// Fetches what is missing of `spans`, in their order and as the link admits it, without waiting for
 /// chunks that others are fetching. Takes its place in the link's queue at once.
@@ -22,6 +27,10 @@ pub fn prefetch(
     priority: Priority,
 ) -> impl Future<Output = Result<()>> + use<> {
     let place = share.enqueue(priority);
+    let max_range = match priority {
+        Priority::Startup => (stored_size(&spans) / STARTUP_CONNECTIONS).max(MIN_STARTUP_RANGE),
+        _ => u64::MAX,
+    };
     async move {
         let mut requests = JoinSet::new();
         let mut wrong_answer = Ok(());
@@ -37,7 +46,7 @@ pub fn prefetch(
                 if !blob.reserve(0).await {
                     return Err(Error::NoRoom);
                 }
-                let range_size = place.turn().await;
+                let range_size = place.turn().await.min(max_range);
                 let is_trusted = blob.trusted_flights();
                 // Fill is dropped as soon as anything else needs the link.
                 let will_come = |flight: &Flight| {

@@ -27,6 +27,8 @@ const MIN_RANGE: u64 = 128 << 10;
 const USAGE_HALF_LIFE: Duration = Duration::from_secs(5);
 /// A bulk transfer counts this many times, so that even a large start passes it.
 const BULK_WEIGHT: u64 = 8;
+/// A start needs this many round trips to learn what it will fetch, and to ask for it.
+const START_ROUND_TRIPS: u32 = 6;
 
 /// Decides whose request goes next on the link to one registry.
 #[derive(Debug)]
@@ -41,11 +43,21 @@ struct State {
     meter: Meter,
     accounts: BTreeMap<u64, Account>,
     last_id: u64,
+    expected_start: Option<ExpectedStart>,
+}
+
+/// An image that is being opened, and will soon ask for much.
+#[derive(Debug, Clone, Copy)]
+struct ExpectedStart {
+    /// Accounts with a lower id make room for it.
+    id: u64,
+    until: Instant,
 }
 
 /// One image's use of the link.
 #[derive(Debug)]
 struct Account {
+    id: u64,
     queue: BTreeMap<QueueKey, Arc<Notify>>,
     /// By id.
     transfers: BTreeMap<u64, Pending>,
@@ -160,6 +172,19 @@ impl State {
         totals
     }
 
+    /// How many bytes an image may have on their way, if the others have `of_others`.
+    fn allowance(&self, account: &Account, totals: &Totals, of_others: u64, now: Instant) -> u64 {
+        let window = self.meter.window();
+        let share_among = |weight: f64| (window as f64 * self.weight(account, now) / weight) as u64;
+        let is_awaited = |start: &ExpectedStart| account.id < start.id && now < start.until;
+        let allowance = match self.expected_start.filter(is_awaited) {
+            // A window takes several round trips to drain, so room is made ahead of need.
+            Some(_) => share_among(totals.weight + 1.0 / window as f64),
+            None => share_among(totals.weight).max(window.saturating_sub(of_others)),
+        };
+        allowance.max(1)
+    }
+
     /// How many bytes the request at the head of an image's queue may ask for, if it may go now.
     fn admit(&self, account: &Account, totals: &Totals, now: Instant) -> Option<u64> {
         let (&(priority, _), _) = account.queue.first_key_value()?;
@@ -181,8 +206,7 @@ impl State {
         let own_timely =
             account.load(|pending| pending.priority < Priority::Fill && is_timely(pending));
         let of_others = totals.urgent.bytes - own_timely.bytes;
-        let guaranteed = window as f64 * self.weight(account, now) / totals.weight;
-        let allowance = (guaranteed as u64).max(window.saturating_sub(of_others)).max(1);
+        let allowance = self.allowance(account, totals, of_others, now);
         let has_room = match priority {
             // A reader waits only for other images, and never behind a request that has stalled.
             Priority::Demand => {
@@ -225,8 +249,21 @@ impl State {
 impl Scheduler {
     pub fn new() -> Arc<Self> {
         let now = Instant::now();
-        let state = State { meter: Meter::new(now), accounts: BTreeMap::new(), last_id: 0 };
+        let state = State {
+            meter: Meter::new(now),
+            accounts: BTreeMap::new(),
+            last_id: 0,
+            expected_start: None,
+        };
         Arc::new(Self { state: Mutex::new(state), last_urgent: watch::Sender::new(now) })
+    }
+
+    /// Has the images that use the link now leave room for one that is being opened.
+    pub fn expect_start(&self) {
+        let mut state = self.state.lock();
+        let id = state.new_id();
+        let until = Instant::now() + state.meter.round_trip() * START_ROUND_TRIPS;
+        state.expected_start = Some(ExpectedStart { id, until });
     }
 
     /// Opens an account for one more image.
@@ -234,6 +271,7 @@ impl Scheduler {
         let mut state = self.state.lock();
         let id = state.new_id();
         let account = Account {
+            id,
             queue: BTreeMap::new(),
             transfers: BTreeMap::new(),
             usage: 0.0,
@@ -410,6 +448,17 @@ mod tests {
         assert!(!has_turn(&fill));
         drop(demand);
         assert!(has_turn(&fill));
+    }
+
+    #[test]
+    fn a_bulk_read_makes_room_for_a_start_that_has_asked_for_nothing_yet() {
+        let link = Scheduler::new();
+        let bulk = link.share();
+        let _half_window = bulk.begin(Priority::ReadAhead, bulk.measure(Meter::window) / 2);
+        let read_ahead = bulk.enqueue(Priority::ReadAhead);
+        assert!(has_turn(&read_ahead));
+        link.expect_start();
+        assert!(!has_turn(&read_ahead));
     }
 
     #[test]

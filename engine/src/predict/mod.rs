@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lazuli_rafs::{Chunk, Inode, Kind};
+use lazuli_rafs::{Inode, Kind};
 use lazuli_usage::Usage;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -24,7 +24,7 @@ pub use self::budget::PredictionBudget;
 use self::linker::Linker;
 use self::nearby::Nearby;
 use super::image::Image;
-use crate::blob::Span;
+use crate::blob::{Span, stored_size};
 use crate::fetch::meter::Meter;
 use crate::fetch::prefetch::prefetch;
 use crate::fetch::priority::Priority;
@@ -155,15 +155,6 @@ fn guess(image: &Image, spans: Vec<Span>, priority: Priority) -> impl Future<Out
             _ = fetching.await;
         }
     }
-}
-
-fn chunks((blob, positions): &Span) -> &[Chunk] {
-    &blob.table.chunks()[positions.clone()]
-}
-
-fn stored_size(spans: &[Span]) -> u64 {
-    let frames = spans.iter().flat_map(|span| chunks(span).chunk_by(|a, b| a.frame == b.frame));
-    frames.map(|members| u64::from(members[0].frame.stored_size)).sum()
 }
 
 /// The regular file at `path`. Links can make a lookup slow, so other tasks may run after one that was.

@@ -241,7 +241,9 @@ fn files(rig: &Rig) -> Result<String> {
     let mut use_it = || {
         output(&mut mount)?;
         output(
-            Command::new("find").arg(&target.0).args(["-name", "*00", "-exec", "cat", "{}", "+"]),
+            Command::new("find")
+                .arg(&target.0)
+                .args(["-name", "file-*00", "-exec", "cat", "{}", "+"]),
         )?;
         output(&mut cache.lazuli(&["pull", &image, "--transport", "erofs"]))
     };
