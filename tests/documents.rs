@@ -4,7 +4,7 @@
 mod common;
 
 use common::{Node, Remote, layout_of, with_manifest};
-use lazuli_engine::cache::{Cache, Shelf};
+use lazuli_engine::cache::{Cache, MetadataKind};
 use lazuli_smoke::layers::{Item, Layer, Layout};
 use lazuli_smoke::link::Profile;
 use serde_json::{Value, json};
@@ -81,7 +81,7 @@ fn an_index_cannot_change_the_type_of_anothers_manifest() {
     let liar = index_of(&copy, &copy.put_blob(false_type, &victim.manifest));
     assert_eq!(node.ok(&["cat", &liar, "/file"]), "honest");
     node.stop_daemon("TERM");
-    let stored = Cache::open(&node.cache).unwrap().get(Shelf::Documents, victim.digest());
+    let stored = Cache::open(&node.cache).unwrap().get(MetadataKind::Documents, victim.digest());
     assert_eq!(stored.unwrap(), victim.manifest);
     victim.assert_opens(&node);
 }
@@ -93,7 +93,10 @@ fn a_stored_document_counts_only_if_it_has_its_digest() {
     let put = |content: &[u8]| {
         node.stop_daemon("TERM");
         std::fs::create_dir_all(&node.cache).unwrap();
-        Cache::open(&node.cache).unwrap().put(Shelf::Documents, victim.digest(), content).unwrap();
+        Cache::open(&node.cache)
+            .unwrap()
+            .put(MetadataKind::Documents, victim.digest(), content)
+            .unwrap();
     };
     let other = layout_of(&node.image(&[Layer::of([Item::file("file", "other")])]));
     let other = other.json(&other.tagged("rafs").unwrap());

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use lazuli_engine::cache::{Entry, Verdict, open_own_folder};
+use lazuli_engine::cache::{CacheEntry, Verdict, open_own_folder};
 use lazuli_protocol::program::{OWN, daemon_command, is_same_file};
 use lazuli_protocol::{Connection, Listing, Request, Status, VERSION};
 use lazuli_registry::Reference;
@@ -94,12 +94,12 @@ impl Client {
     }
 
     /// Removes what no mount uses, and returns it.
-    pub fn prune_cache(&mut self) -> Result<Vec<Entry>> {
+    pub fn prune_cache(&mut self) -> Result<Vec<CacheEntry>> {
         self.ask_across_restarts(&Request::PruneCache)
     }
 
     /// Stops keeping a pulled image, and returns what was removed with it.
-    pub fn remove_pulled(&mut self, image: &Reference) -> Result<Vec<Entry>> {
+    pub fn remove_pulled(&mut self, image: &Reference) -> Result<Vec<CacheEntry>> {
         self.ask_across_restarts(&Request::RemovePulled(image.clone()))
     }
 

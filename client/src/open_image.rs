@@ -110,7 +110,7 @@ impl Holder for OpenImage {
             .map_err(io::Error::other)
     }
 
-    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
+    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
         self.retry_after_restart(|image| image.new_disk_socket(purpose)).map_err(io::Error::other)
     }
 }

@@ -13,7 +13,7 @@ use lazuli_registry::oci::Digest;
 use tokio::sync::oneshot;
 
 use crate::Error;
-use crate::cache::{PageSet, Store};
+use crate::cache::{BlobStore, PageSet};
 use crate::encoding::{Decompressed, Encoding};
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::flights::Flight;
@@ -32,8 +32,8 @@ pub struct Blob {
     pub stored_bytes: u64,
     /// The pages of the chunks in `table`. Other images may have stored more.
     pub used: PageSet,
-    pub store: Arc<Store>,
-    pub source: Arc<Fetcher>,
+    pub store: Arc<BlobStore>,
+    pub fetcher: Arc<Fetcher>,
     pub(crate) encoding: Box<dyn Encoding>,
     /// How much of it has arrived from the registry.
     pub(crate) received_bytes: AtomicU64,
@@ -59,8 +59,8 @@ fn size_of_frames(chunks: &[Chunk]) -> u64 {
 
 impl Blob {
     pub(crate) fn new(
-        store: Arc<Store>,
-        source: &Arc<Fetcher>,
+        store: Arc<BlobStore>,
+        fetcher: &Arc<Fetcher>,
         digest: Digest,
         pages: u32,
         table: Arc<ChunkTable>,
@@ -71,7 +71,7 @@ impl Blob {
         }
         let stored_bytes = size_of_frames(table.chunks());
         let cached_pages = used.count() - used.count_outside(store.ready());
-        source.cached_bytes.fetch_add(cached_pages * BLOCK_SIZE, Relaxed);
+        fetcher.cached_bytes.fetch_add(cached_pages * BLOCK_SIZE, Relaxed);
         Self {
             digest,
             pages,
@@ -79,7 +79,7 @@ impl Blob {
             stored_bytes,
             used,
             store,
-            source: source.clone(),
+            fetcher: fetcher.clone(),
             encoding: Box::new(Decompressed),
             received_bytes: AtomicU64::new(0),
             unchecked_context: None,
@@ -110,9 +110,9 @@ impl Blob {
     /// Whether the kernel may read the cache file directly. The daemon may then exit, so it must
     /// have nothing left to evict once the mount ends.
     pub fn is_complete(&self) -> bool {
-        let budget = &self.source.budget;
+        let budget = &self.fetcher.budget;
         self.store.has_durable(&self.used)
-            && self.source.cached_bytes.load(Relaxed) <= budget.limit()
+            && self.fetcher.cached_bytes.load(Relaxed) <= budget.limit()
     }
 
     /// From the first page of these chunks to their last.
@@ -132,7 +132,7 @@ impl Blob {
 
     /// Asks the cache for room.
     pub(crate) async fn reserve(&self, bytes: u64) -> bool {
-        let Fetcher { budget, cached_bytes, .. } = &*self.source;
+        let Fetcher { budget, cached_bytes, .. } = &*self.fetcher;
         if self.store.data_file().is_some() {
             return budget.reserve(bytes, cached_bytes.load(Relaxed)).await;
         }
@@ -143,8 +143,8 @@ impl Blob {
 
     /// Picks the flights that can be relied on: this image's own, and others' until they are overdue.
     pub(crate) fn trusted_flights(&self) -> impl Fn(&Flight) -> bool + use<> {
-        let image = self.source.id;
-        let overdue = self.source.share.measure(Meter::overdue_after);
+        let image = self.fetcher.id;
+        let overdue = self.fetcher.share.measure(Meter::overdue_after);
         move |flight| {
             flight.image == image || (flight.priority.is_some() && flight.began.elapsed() < overdue)
         }
@@ -174,7 +174,8 @@ impl Blob {
     /// Waits for those of these chunks that the image itself is fetching.
     pub(crate) async fn own_arrivals(&self, positions: Range<usize>) {
         for position in positions.filter(|&position| !self.has(position)) {
-            if let Some(arrival) = self.arrival(position, |flight| flight.image == self.source.id) {
+            if let Some(arrival) = self.arrival(position, |flight| flight.image == self.fetcher.id)
+            {
                 _ = arrival.await;
             }
         }
@@ -197,7 +198,7 @@ impl Blob {
 
     pub(crate) fn log_if_corrupt(&self, error: &Error) {
         if matches!(error, Error::Corrupt { .. }) {
-            self.source.warn(|| crate::describe(error));
+            self.fetcher.warn(|| crate::describe(error));
         }
     }
 

@@ -17,7 +17,7 @@ pub trait Holder: Send {
     fn pack_contents(&mut self) -> io::Result<Trace>;
     fn pull(&mut self, report: &mut dyn FnMut(Progress)) -> io::Result<Progress>;
     /// A socket on which the engine speaks [`crate::disk::wire`].
-    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream>;
+    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream>;
 }
 
 /// An image as it was when it was opened.
@@ -81,7 +81,7 @@ impl Session {
             stored_bytes: image.pack.stored_bytes(),
             bytes: u64::from(frames.pages) * BLOCK_SIZE,
             runs: image.pack.runs().len(),
-            streamed: self.ticket.request.prefetch != Prefetch::None,
+            streamed: self.handle.request.prefetch != Prefetch::None,
         });
         Summary {
             digest: image.manifest.descriptor.digest().to_string(),

@@ -41,7 +41,7 @@ pub struct Image {
     /// Keeps the files that the image needs to open without its registry.
     pub(super) metadata: Vec<Pin>,
     pub backing: Backing,
-    pub source: Arc<Fetcher>,
+    pub fetcher: Arc<Fetcher>,
     pub(super) files: OnceLock<FileIndex>,
     pub(super) prediction: Arc<PredictionBudget>,
     /// Shared by the sessions that prefetch, and gone with the last.
@@ -217,7 +217,7 @@ impl Image {
     /// Fetches a range of a file for the engine's own use, and returns it.
     pub(crate) async fn read(&self, nid: u64, range: Range<u64>) -> Result<Vec<u8>> {
         let extents = self.bootstrap.inode(nid)?.extents(range)?;
-        let uncached = self.make_ready(&extents, Patience::Deadline(self.source.deadline)).await?;
+        let uncached = self.make_ready(&extents, Patience::Deadline(self.fetcher.deadline)).await?;
         let mut bytes = vec![0; extents.iter().map(Extent::size).sum()];
         self.copy(&extents, &uncached, &mut bytes).map_err(Error::CacheRead)?;
         Ok(bytes)

@@ -41,10 +41,10 @@ pub use self::open::{Engine, OpenRequest};
 pub use self::prefetcher::Prefetch;
 pub use self::read_ahead::{ReadAhead, ReadAheadPolicy};
 pub use self::runtimes::{Runtimes, Workers};
-pub use self::session::{Read, Session, Ticket};
+pub use self::session::{Read, Session, SessionHandle};
 
 /// Something to drop when the serving ends.
-pub type Keep = Box<dyn Send + Sync>;
+pub type KeepAlive = Box<dyn Send + Sync>;
 
 #[cfg(test)]
 mod testing {

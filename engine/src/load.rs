@@ -11,7 +11,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::blob::Blob;
 use super::image::Image;
 use super::{Identity, Prefetch, Result};
-use crate::cache::{Backing, Cache, Shelf};
+use crate::cache::{Backing, Cache, MetadataKind};
 use crate::fetch::fetcher::{Demands, Fetcher};
 use crate::pack::{self, ChunkList, DecodedFrames, NoPack, PagePack, StartupPack};
 
@@ -22,7 +22,7 @@ pub struct ImageLoader<'a> {
     pub cache: &'a Arc<Cache>,
     pub decoded_frames: &'a Arc<DecodedFrames>,
     pub backing: Backing,
-    pub source: Arc<Fetcher>,
+    pub fetcher: Arc<Fetcher>,
     /// The image's reference by digest. What no digest covers is cached under it.
     pub origin: String,
     pub identity: Identity,
@@ -39,9 +39,9 @@ impl ImageLoader<'_> {
         notices: &mut Vec<String>,
     ) -> Result<Image> {
         let bootstrap_key = manifest.bootstrap_layer().digest().as_ref();
-        let bootstrap_path = self.cache.path(Shelf::Bootstraps, bootstrap_key);
+        let bootstrap_path = self.cache.path(MetadataKind::Bootstraps, bootstrap_key);
         let documents = manifest.document_keys().into_iter();
-        let documents = documents.map(|key| self.cache.path(Shelf::Documents, &key));
+        let documents = documents.map(|key| self.cache.path(MetadataKind::Documents, &key));
         let needed = documents.chain([bootstrap_path.clone()]);
         let mut metadata = Vec::from_iter(needed.map(|file| self.cache.pin(&file)));
 
@@ -55,7 +55,7 @@ impl ImageLoader<'_> {
                 streaming = Some(frames);
             }
         };
-        let source = Demands(self.source.clone());
+        let source = Demands(self.fetcher.clone());
         let options = self.options();
         let lazuli_image::Image { manifest, config, tree, pack } =
             lazuli_image::open(manifest, &source, self.cache.clone(), &options, on_pack_index)
@@ -81,7 +81,7 @@ impl ImageLoader<'_> {
             pack,
             metadata,
             backing: self.backing,
-            source: self.source,
+            fetcher: self.fetcher,
             files: Default::default(),
             prediction: Arc::default(),
             prefetcher: Mutex::default(),
@@ -106,16 +106,16 @@ impl ImageLoader<'_> {
     ) -> Result<Vec<Arc<Blob>>> {
         let described = bootstrap.blobs().to_vec();
         let cache = self.cache.clone();
-        let source = self.source.clone();
+        let fetcher = self.fetcher.clone();
         let origin = self.origin.clone();
         let backing = self.backing;
         let with_store = move |(blob, table): (lazuli_rafs::Blob, ChunkTable)| {
             let digest = lazuli_image::blob_digest(&blob.id)?;
             let context = context_key(&origin, &blob);
-            let unchecked_context = context.map(|key| cache.path(Shelf::Documents, &key));
+            let unchecked_context = context.map(|key| cache.path(MetadataKind::Documents, &key));
             let table = Arc::new(table);
             let store = cache.store(backing, &blob.id, blob.blocks, &table)?;
-            let blob = Blob::new(store, &source, digest, blob.blocks, table);
+            let blob = Blob::new(store, &fetcher, digest, blob.blocks, table);
             Ok(Arc::new(Blob { unchecked_context, ..blob }))
         };
         spawn_blocking(move || described.into_iter().zip(tables).map(with_store).collect()).await?
@@ -136,6 +136,6 @@ impl ImageLoader<'_> {
     }
 
     fn frames_blob(&self, index: &PackIndex) -> Result<Arc<Blob>> {
-        pack::frames_blob(self.cache, &self.source, self.decoded_frames, index)
+        pack::frames_blob(self.cache, &self.fetcher, self.decoded_frames, index)
     }
 }

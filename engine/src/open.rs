@@ -16,14 +16,14 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use crate::cache::{Backing, Cache, PulledImage, Shelf};
+use crate::cache::{Backing, Cache, MetadataKind, PulledImage};
 use crate::fetch::fetcher::Fetcher;
-use crate::fetch::retry::{Failure, Patience, Retries, Verdict};
+use crate::fetch::retry::{Failure, NextStep, Patience, Retries};
 use crate::fetch::scheduler::Scheduler;
 use crate::load::ImageLoader;
 use crate::pack::DecodedFrames;
 use crate::runtimes::Workers;
-use crate::{Error, Identity, Image, Prefetch, Result, Runtimes, Session, Ticket, describe};
+use crate::{Error, Identity, Image, Prefetch, Result, Runtimes, Session, SessionHandle, describe};
 
 /// Connections that are opened for background work while the manifest is on its way.
 const WARM_BACKGROUND_CONNECTIONS: usize = 8;
@@ -141,7 +141,7 @@ impl Engine {
             };
             // A name or a password that is wrong is reported at once.
             let is_worth_it = match Failure::of(&error) {
-                Failure::WrongAnswer => retries.judge(&error) != Verdict::GiveUp,
+                Failure::WrongAnswer => retries.judge(&error) != NextStep::GiveUp,
                 _ => error.is_full() && self.cache.budget.make_room().await,
             };
             if !is_worth_it {
@@ -152,21 +152,21 @@ impl Engine {
 
     /// Continues the session of a process that is gone. A failure is logged, since nobody asked.
     /// Like the session's reads, it waits through an outage unless it has a deadline.
-    pub async fn reopen(&self, ticket: &Ticket, backing: Backing) -> Option<Arc<Session>> {
-        let may_wait = ticket.request.registry.deadline.is_none();
+    pub async fn reopen(&self, handle: &SessionHandle, backing: Backing) -> Option<Arc<Session>> {
+        let may_wait = handle.request.registry.deadline.is_none();
         let opened = loop {
-            let opened = self.open(&ticket.request, backing, &mut Vec::new()).await;
+            let opened = self.open(&handle.request, backing, &mut Vec::new()).await;
             let judge = |error| Retries::new(Patience::Endless).judge(error);
             match opened.as_ref().map_err(judge) {
-                Err(Verdict::HoldBack(pause)) if may_wait => tokio::time::sleep(pause).await,
+                Err(NextStep::HoldBack(pause)) if may_wait => tokio::time::sleep(pause).await,
                 _ => break opened,
             }
         };
-        let name = &ticket.request.reference;
+        let name = &handle.request.reference;
         let failed =
             |error: &Error| tracing::error!("cannot serve {name} again: {}", describe(error));
         let mut session = opened.inspect_err(failed).ok()?;
-        session.ticket.id = ticket.id;
+        session.handle.id = handle.id;
         Some(session.into())
     }
 
@@ -212,15 +212,15 @@ impl Engine {
         let pinned = request.reference.with_digest(manifest.digest().clone());
         let slot = self.slot((pinned.clone(), request.registry.clone(), backing, request.identity));
         let bootstrap_key = manifest.bootstrap_layer().digest().as_ref();
-        let pin = self.cache.pin(&self.cache.path(Shelf::Bootstraps, bootstrap_key));
+        let pin = self.cache.pin(&self.cache.path(MetadataKind::Bootstraps, bootstrap_key));
         let mut slot = slot.lock().await;
         let mut background = JoinSet::new();
         let image = match slot.upgrade() {
             Some(image) => {
                 self.stop_lingering(&image);
                 if Arc::strong_count(&image) == 1 {
-                    image.source.requests.store(0, Relaxed);
-                    image.source.bytes.store(0, Relaxed);
+                    image.fetcher.requests.store(0, Relaxed);
+                    image.fetcher.bytes.store(0, Relaxed);
                 }
                 image
             }
@@ -229,7 +229,7 @@ impl Engine {
                     cache: &self.cache,
                     decoded_frames: &self.decoded_frames,
                     backing,
-                    source: self.fetcher(request, source),
+                    fetcher: self.fetcher(request, source),
                     origin: pinned.to_string(),
                     identity: request.identity,
                     prefetch: request.prefetch,
@@ -257,9 +257,10 @@ impl Engine {
     /// An image that is opened again, as after a restart, needs no new connections at once.
     fn has_seen(&self, repository: &Repository) -> bool {
         let manifest = repository.reference().digest();
-        self.cache.path(Shelf::Tags, &repository.reference().to_string()).exists()
-            || manifest
-                .is_some_and(|digest| self.cache.path(Shelf::Documents, digest.as_ref()).exists())
+        self.cache.path(MetadataKind::Tags, &repository.reference().to_string()).exists()
+            || manifest.is_some_and(|digest| {
+                self.cache.path(MetadataKind::Documents, digest.as_ref()).exists()
+            })
     }
 
     fn stop_lingering(&self, image: &Arc<Image>) {

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use super::image::Image;
 use super::predict::Predictor;
 use crate::blob::Blob;
-use crate::cache::Budget;
+use crate::cache::CacheBudget;
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::prefetch::prefetch;
 use crate::fetch::priority::Priority;
@@ -64,7 +64,7 @@ impl Prefetcher {
         });
         if policy == Prefetch::All {
             let everything = prefetch(
-                &image.source.share,
+                &image.fetcher.share,
                 image.blobs.iter().map(Blob::whole).collect(),
                 Priority::Pull,
             );
@@ -91,7 +91,7 @@ impl Prefetcher {
 
 /// Fetches the rest of the image while nothing else uses the link, and drops its requests when something does.
 async fn fill(image: Arc<Image>) {
-    let Fetcher { share, budget, .. } = &*image.source;
+    let Fetcher { share, budget, .. } = &*image.fetcher;
     let mut backoff = Duration::from_secs(1);
     loop {
         tokio::time::sleep(backoff).await;
@@ -116,7 +116,7 @@ async fn fill(image: Arc<Image>) {
     }
 }
 
-async fn out_of_room(budget: &Budget) {
+async fn out_of_room(budget: &CacheBudget) {
     while budget.room() > 0 {
         tokio::time::sleep(Duration::from_millis(250)).await;
     }

@@ -22,7 +22,7 @@ const RECORDS_PART: u64 = 100;
 impl Session {
     /// Fetches every chunk, and makes the image durable. `report` may end it by returning `false`.
     pub async fn pull(&self, mut report: impl FnMut(Progress) -> bool) -> Result<Progress> {
-        let fetched = || self.image.source.bytes.load(Relaxed);
+        let fetched = || self.image.fetcher.bytes.load(Relaxed);
         let before = fetched();
         let mut pulling = std::pin::pin!(self.fetch_all());
         loop {
@@ -58,7 +58,7 @@ impl Session {
             let size = disk_usage(&path);
             (path, size)
         });
-        let name = (self.reference.clone(), format_platform(&self.ticket.request.platform()?));
+        let name = (self.reference.clone(), format_platform(&self.handle.request.platform()?));
         let digest = image.manifest.descriptor.digest().clone();
         Ok(self.cache.describe_pull(name, image.backing, digest, blobs.chain(metadata)))
     }
@@ -70,12 +70,12 @@ impl Session {
             blob.store.replace_if_cut();
         }
         let everything = image.blobs.iter().map(Blob::whole).collect();
-        match prefetch(&image.source.share, everything, Priority::Pull).await {
+        match prefetch(&image.fetcher.share, everything, Priority::Pull).await {
             Err(error) if Failure::of(&error) != Failure::WrongAnswer => return Err(error),
             _ => {}
         }
         // What is left is on its way for others, or was damaged in transit.
-        let patience = Patience::Deadline(image.source.deadline);
+        let patience = Patience::Deadline(image.fetcher.deadline);
         for (blob, positions) in image.blobs.iter().map(Blob::whole) {
             for start in positions.clone().step_by(CHUNKS_PER_DEMAND) {
                 let some = start..positions.end.min(start + CHUNKS_PER_DEMAND);

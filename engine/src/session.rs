@@ -28,7 +28,7 @@ use crate::traces::Recorder;
 
 /// Opens a session again in another process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct SessionHandle {
     pub id: u64,
     /// It names the image by digest, because a tag may move.
     pub request: OpenRequest,
@@ -38,7 +38,7 @@ pub struct Ticket {
 pub struct Session {
     /// The name by which the image was asked for.
     pub reference: Reference,
-    pub ticket: Ticket,
+    pub handle: SessionHandle,
     pub image: Arc<Image>,
     prefetcher: OnceLock<Arc<Prefetcher>>,
     pub(crate) cache: Arc<Cache>,
@@ -106,7 +106,7 @@ impl Session {
         let id = RandomState::new().hash_one(());
         Self {
             reference: request.reference.clone(),
-            ticket: Ticket { id, request: OpenRequest { reference, ..request.clone() } },
+            handle: SessionHandle { id, request: OpenRequest { reference, ..request.clone() } },
             image,
             prefetcher: OnceLock::new(),
             cache,
@@ -121,7 +121,7 @@ impl Session {
 
     /// `started` holds the pack's stream, if it has begun. Needs a runtime's context.
     pub fn start_prefetch(&self, started: JoinSet<()>) {
-        let policy = self.ticket.request.prefetch;
+        let policy = self.handle.request.prefetch;
         if policy != Prefetch::None {
             _ = self.prefetcher.set(Prefetcher::of(&self.image, policy, started));
         }
@@ -182,9 +182,9 @@ impl Session {
 
     /// A mount waits without end unless it was given a deadline. A command always has one.
     fn patience(&self) -> Patience {
-        let has_deadline = self.ticket.request.registry.deadline.is_some();
+        let has_deadline = self.handle.request.registry.deadline.is_some();
         if has_deadline || self.is_browsing.load(Ordering::Relaxed) {
-            Patience::Deadline(self.image.source.deadline)
+            Patience::Deadline(self.image.fetcher.deadline)
         } else {
             Patience::Endless
         }
@@ -207,7 +207,7 @@ impl Session {
     ) -> impl Future<Output = Result<()>> + use<> {
         let missing = extents.iter().filter(|extent| !self.image.is_ready(extent));
         let spans = missing.map(|extent| self.image.span(extent)).collect();
-        prefetch(&self.image.source.share, spans, Priority::ReadAhead)
+        prefetch(&self.image.fetcher.share, spans, Priority::ReadAhead)
     }
 }
 

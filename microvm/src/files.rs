@@ -73,7 +73,7 @@ fn writing(path: &Path) -> impl FnOnce(io::Error) -> Error {
 /// Pulls the image. After that, whatever is not stored is zeros.
 fn pull(image: &mut dyn Holder, mut report: impl FnMut(Progress)) -> Result<Stored> {
     let pulled = image.pull(&mut report).map_err(Error::Pull)?;
-    let (_, stored) = disk::connect(|| image.connect(Purpose::Disk)).map_err(Error::Pull)?;
+    let (_, stored) = disk::connect(|| image.link(Purpose::Disk)).map_err(Error::Pull)?;
     // Between two daemons nothing holds the image, and the next may have evicted some of it.
     let blobs = stored.runs().into_iter().filter(|run| run.part > 0);
     if blobs.map(|run| run.bytes.end - run.bytes.start).sum::<u64>() != pulled.bytes {

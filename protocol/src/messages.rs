@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lazuli_engine::cache::Entry;
+use lazuli_engine::cache::CacheEntry;
 use lazuli_engine::disk::wire::Purpose;
 use lazuli_engine::{OpenRequest, Summary};
 use lazuli_registry::Reference;
@@ -79,7 +79,7 @@ pub struct Mount {
 /// What the cache holds.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Listing {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<CacheEntry>,
     /// Manifests, configs, tags, traces, logs and temporary files.
     pub other_bytes: u64,
 }

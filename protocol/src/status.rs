@@ -1,6 +1,6 @@
 //! What `lazuli status` reports. The names of the fields are those of its JSON.
 
-use lazuli_engine::cache::Spending;
+use lazuli_engine::cache::CacheUsage;
 use serde::{Deserialize, Serialize};
 
 use crate::Mount;
@@ -14,7 +14,7 @@ pub struct Status {
     pub keeper: Option<u32>,
     pub mounts: Vec<MountStatus>,
     pub images: Vec<ImageStatus>,
-    pub cache: Spending,
+    pub cache: CacheUsage,
     /// The images that brought the daemon down, and are refused for now.
     pub set_aside: Vec<SetAside>,
 }

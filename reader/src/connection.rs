@@ -29,7 +29,7 @@ pub struct DiskConnection {
 impl DiskConnection {
     /// Connects to the engine that holds the image.
     pub fn new(holder: &mut dyn Holder) -> io::Result<Self> {
-        let (socket, stored) = disk::connect(|| holder.connect(Purpose::Files))?;
+        let (socket, stored) = disk::connect(|| holder.link(Purpose::Files))?;
         let maps = stored.files.iter().map(Filling::map).collect::<io::Result<_>>()?;
         let waiting = Arc::new(Mutex::new(Some(PendingReads::default())));
         let replies = socket.try_clone()?;

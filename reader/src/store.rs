@@ -147,7 +147,7 @@ impl Holder for Held {
         self.shared.runtimes().main.block_on(pulling).map_err(io::Error::other)
     }
 
-    fn connect(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
+    fn link(&mut self, purpose: Purpose) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let _context = self.shared.runtimes().main.enter();
         lazuli_engine::disk::serve(self.session.clone(), purpose, theirs, Box::new(()))?;

@@ -101,7 +101,7 @@ impl Snapshotter {
                 self.accept_bootstrap(&record, image)?;
                 self.host
                     .cache()
-                    .sync_shelves()
+                    .sync_metadata()
                     .map_err(io::Error::other)
                     .map_err(at(self.host.cache_folder()))?;
                 Usage::default()

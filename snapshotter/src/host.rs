@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use lazuli_engine::Session;
-use lazuli_engine::cache::{self, Cache, Entry};
+use lazuli_engine::cache::{self, Cache, CacheEntry};
 use lazuli_registry::Reference;
 
 use crate::LazyImage;
@@ -16,9 +16,9 @@ pub trait Host: Send + Sync {
     fn cache(&self) -> &Cache;
     fn cache_folder(&self) -> &Path;
     /// Lists both of the cache's stores.
-    fn cache_entries(&self) -> Result<Vec<Entry>, cache::Error>;
+    fn cache_entries(&self) -> Result<Vec<CacheEntry>, cache::Error>;
     /// Removes the chosen entries, unless they are in use.
-    fn evict(&self, is_chosen: &(dyn Fn(&Entry) -> bool + Sync)) -> Result<(), cache::Error>;
+    fn evict(&self, is_chosen: &(dyn Fn(&CacheEntry) -> bool + Sync)) -> Result<(), cache::Error>;
     /// The session of the newest mount that was asked for under this name.
     fn session_of(&self, image: &Reference) -> Option<Arc<Session>>;
 

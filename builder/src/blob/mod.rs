@@ -19,7 +19,7 @@ use lazuli_usage::Usage;
 use self::arrange::Arrangement;
 pub use self::arrange::Chunk;
 pub use self::workers::Workers;
-use self::workers::{Batch, FirstUses, Piece, Task, Ticket};
+use self::workers::{Batch, FirstUses, PendingBatch, Piece, Task};
 use crate::Builder;
 use crate::entry::{Entry, Source};
 use crate::error::{Error, Fault};
@@ -61,7 +61,7 @@ pub struct PartWriter<'a, S> {
     sink: S,
     layers: Vec<Vec<Entry>>,
     filling: Batch,
-    in_flight: VecDeque<Ticket>,
+    in_flight: VecDeque<PendingBatch>,
     next_serial: u32,
     storage: Storage,
     gzip_index: GzipIndex,
@@ -194,8 +194,8 @@ impl<'a, S: Sink> PartWriter<'a, S> {
     }
 
     fn store_oldest(&mut self) -> Result<(), Error> {
-        if let Some(ticket) = self.in_flight.pop_front() {
-            self.filling = ticket.wait()?;
+        if let Some(pending) = self.in_flight.pop_front() {
+            self.filling = pending.wait()?;
             self.arrangement.place(&self.filling, &self.task, &mut self.sink)?;
             self.filling.pieces.clear();
         }

@@ -73,7 +73,7 @@ pub struct Workers(Sender<Job>);
 
 /// A batch that the workers have been given.
 #[derive(Debug)]
-pub struct Ticket(Receiver<io::Result<Batch>>);
+pub struct PendingBatch(Receiver<io::Result<Batch>>);
 
 impl Workers {
     pub fn start(threads: usize) -> Result<Self, Error> {
@@ -94,15 +94,15 @@ impl Workers {
         Ok(Self(jobs))
     }
 
-    pub fn submit(&self, batch: Batch, task: &Arc<Task>) -> Ticket {
-        let (done, ticket) = mpsc::channel();
-        // If every worker has died, the ticket says so.
+    pub fn submit(&self, batch: Batch, task: &Arc<Task>) -> PendingBatch {
+        let (done, pending) = mpsc::channel();
+        // If every worker has died, waiting for the batch says so.
         let _ = self.0.send((batch, task.clone(), done));
-        Ticket(ticket)
+        PendingBatch(pending)
     }
 }
 
-impl Ticket {
+impl PendingBatch {
     pub fn wait(self) -> Result<Batch, Error> {
         self.0.recv().map_err(io::Error::other).flatten().map_err(Error::Compress)
     }

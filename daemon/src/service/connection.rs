@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use lazuli_engine::cache::{Backing, Entry};
+use lazuli_engine::cache::{Backing, CacheEntry};
 use lazuli_engine::{OpenRequest, Prefetch, Session, disk, socket};
 use lazuli_protocol::{Hello, Listing, Opened, Request, Status, Transport, VERSION};
 use lazuli_rafs::Trace;
@@ -52,7 +52,7 @@ impl ClientConnection<'_> {
             Request::Status => {
                 Handle::current().block_on(engine.cache.budget.measured());
                 let mounts = mounts.list();
-                let cache = engine.cache.budget.spending();
+                let cache = engine.cache.budget.usage();
                 let images = self.daemon.images(&mounts);
                 self.answer(Status {
                     pid: std::process::id(),
@@ -73,7 +73,7 @@ impl ClientConnection<'_> {
             Request::RemovePulled(image) => {
                 mounts.forget_gone();
                 let files = engine.cache.release_pulled(&image)?;
-                let is_its = |entry: &Entry| files.contains(&entry.name);
+                let is_its = |entry: &CacheEntry| files.contains(&entry.name);
                 self.answer(fscache.with_device(|device| engine.cache.evict_where(device, is_its))?)
             }
             Request::VerifyCache => {
@@ -166,7 +166,7 @@ impl ClientConnection<'_> {
         let mut notices = Vec::new();
         let session =
             Arc::new(Handle::current().block_on(engine.open(request, backing, &mut notices))?);
-        let resolved = &session.ticket.request.reference;
+        let resolved = &session.handle.request.reference;
         Handle::current().block_on(quarantine.admit_resolved(&request.reference, resolved))?;
         notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         let served = bound.map(|bound| bound.serve(session.clone(), Box::new(users.subscribe())));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use lazuli_engine::cache::{Entry, disk_usage};
+use lazuli_engine::cache::{CacheEntry, disk_usage};
 use lazuli_protocol::{Counters, ImageStatus, MountStatus};
 
 use super::server::Daemon;
@@ -52,7 +52,7 @@ impl Daemon {
     }
 
     /// Says of each entry which of those images use it.
-    pub(super) fn name_users(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
+    pub(super) fn name_users(&self, mut entries: Vec<CacheEntry>) -> Vec<CacheEntry> {
         let mut users: BTreeMap<String, (String, Vec<PathBuf>)> = BTreeMap::new();
         for session in self.mounts.sessions() {
             let digest = session.image.manifest.descriptor.digest().to_string();

@@ -83,7 +83,7 @@ fn render(daemon: &Daemon) -> String {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         format!("# HELP lazuli_{name} {help}\n# TYPE lazuli_{name} {kind}\n")
     };
-    let cache = daemon.engine.cache.budget.spending();
+    let cache = daemon.engine.cache.budget.usage();
     let snapshots = daemon.snapshotter.get().map_or(0, |snapshotter| snapshotter.count());
     let mut text = String::new();
     for (name, help, value) in [

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use lazuli_engine::Session;
-use lazuli_engine::cache::{Cache, Pin, Shelf};
+use lazuli_engine::cache::{Cache, MetadataKind, Pin};
 use lazuli_protocol::mount_table;
 use lazuli_protocol::{Counters, Mount, MountStatus, Traffic};
 
@@ -65,7 +65,9 @@ impl Mounts {
             let is_reopening = reopening.contains(&record.session);
             Some(ListedMount { is_reopening, ..ListedMount::new(&self.cache, record, Weak::new()) })
         };
-        self.entries.lock().extend(self.cache.list(Shelf::Mounts).into_iter().filter_map(entry));
+        self.entries
+            .lock()
+            .extend(self.cache.list(MetadataKind::Mounts).into_iter().filter_map(entry));
         self.forget_gone();
     }
 
@@ -101,10 +103,12 @@ impl Mounts {
                 traffic: None,
             },
             files: stores.chain([image.bootstrap_path.clone()]).collect(),
-            session: session.ticket.id,
+            session: session.handle.id,
         };
         let stored = serde_json::to_vec(&record).unwrap_or_default();
-        if let Err(error) = self.cache.put(Shelf::Mounts, &record.status.mount.device, &stored) {
+        if let Err(error) =
+            self.cache.put(MetadataKind::Mounts, &record.status.mount.device, &stored)
+        {
             tracing::warn!("a restart will not list a mount: {}", lazuli_engine::describe(&error));
         }
         self.entries.lock().push(ListedMount::new(&self.cache, record, Arc::downgrade(session)));
@@ -144,18 +148,18 @@ impl Mounts {
             .lock()
             .extract_if(.., |entry| !keep(&entry.status.mount, entry.is_served()))
         {
-            self.cache.remove(Shelf::Mounts, &gone.status.mount.device);
+            self.cache.remove(MetadataKind::Mounts, &gone.status.mount.device);
         }
     }
 }
 
 fn traffic(session: &Session) -> Traffic {
     let (cached_bytes, bytes) = session.image.cached_bytes();
-    let source = &session.image.source;
+    let fetcher = &session.image.fetcher;
     let counters = Counters {
         cached_bytes,
-        fetched_bytes: source.bytes.load(Relaxed),
-        requests: source.requests.load(Relaxed),
+        fetched_bytes: fetcher.bytes.load(Relaxed),
+        requests: fetcher.requests.load(Relaxed),
         reads: session.reads.load(Relaxed),
         misses: session.misses.load(Relaxed),
         waited_ms: session.waited_micros.load(Relaxed) / 1000,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lazuli_engine::cache::Backing;
-use lazuli_engine::{Keep, Session, Ticket, describe};
+use lazuli_engine::{KeepAlive, Session, SessionHandle, describe};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -29,10 +29,10 @@ pub(super) enum Inherited {
 }
 
 impl Inherited {
-    fn ticket(&self) -> &Ticket {
+    fn handle(&self) -> &SessionHandle {
         match self {
-            Self::Fuse(connection) => &connection.ticket,
-            Self::Fscache(mount) => &mount.ticket,
+            Self::Fuse(connection) => &connection.handle,
+            Self::Fscache(mount) => &mount.handle,
         }
     }
 
@@ -80,7 +80,7 @@ impl Daemon {
         });
         let of_fscache = of_fscache.into_iter().map(Inherited::Fscache);
         let inherited = Vec::from_iter(of_fuse.chain(of_fscache));
-        self.mounts.load(&inherited.iter().map(|mount| mount.ticket().id).collect());
+        self.mounts.load(&inherited.iter().map(|mount| mount.handle().id).collect());
 
         let turns = Arc::new(Semaphore::new(PARALLEL_OPENS));
         let mut tasks = JoinSet::new();
@@ -90,7 +90,7 @@ impl Daemon {
             let keep = Box::new(self.users.subscribe());
             tasks.spawn(async move {
                 let session = daemon.reopen(&mount, &turns, keep).await;
-                daemon.mounts.finish_reopening(mount.ticket().id, session.as_ref());
+                daemon.mounts.finish_reopening(mount.handle().id, session.as_ref());
                 session.is_none().then_some(mount)
             });
         }
@@ -102,17 +102,17 @@ impl Daemon {
         &self,
         mount: &Inherited,
         turns: &Semaphore,
-        keep: Keep,
+        keep: KeepAlive,
     ) -> Option<Arc<Session>> {
-        let ticket = mount.ticket();
-        let image = &ticket.request.reference;
+        let handle = mount.handle();
+        let image = &handle.request.reference;
         let log = |error: &(dyn std::error::Error + 'static)| {
             tracing::error!("cannot serve {image} again: {}", describe(error));
         };
         self.quarantine.admit(image).await.inspect_err(|error| log(error)).ok()?;
 
         let turn = turns.acquire().await;
-        let mut opening = std::pin::pin!(self.engine.reopen(ticket, mount.backing()));
+        let mut opening = std::pin::pin!(self.engine.reopen(handle, mount.backing()));
         let opened = timeout(TURN, &mut opening).await;
         drop(turn);
         let session = match opened {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use lazuli_engine::Session;
-use lazuli_engine::cache::{self, Cache, Entry, create_private_folder};
+use lazuli_engine::cache::{self, Cache, CacheEntry, create_private_folder};
 use lazuli_protocol::listener;
 use lazuli_registry::Reference;
 use lazuli_snapshotter::{Host, LazyImage, Snapshotter};
@@ -67,11 +67,11 @@ impl Host for Daemon {
         &self.folder
     }
 
-    fn cache_entries(&self) -> Result<Vec<Entry>, cache::Error> {
+    fn cache_entries(&self) -> Result<Vec<CacheEntry>, cache::Error> {
         self.fscache.with_device(|device| self.engine.cache.entries(device))
     }
 
-    fn evict(&self, is_chosen: &(dyn Fn(&Entry) -> bool + Sync)) -> Result<(), cache::Error> {
+    fn evict(&self, is_chosen: &(dyn Fn(&CacheEntry) -> bool + Sync)) -> Result<(), cache::Error> {
         self.mounts.forget_gone();
         self.fscache
             .with_device(|device| self.engine.cache.evict_where(device, is_chosen))

@@ -12,7 +12,7 @@ use fuse_backend_rs::abi::fuse_abi::{
 use fuse_backend_rs::api::filesystem::{Entry, FileSystem};
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
-use lazuli_engine::{FailureLog, Keep, Read, Session, Uncached};
+use lazuli_engine::{FailureLog, KeepAlive, Read, Session, Uncached};
 use lazuli_protocol::View;
 use memmap2::MmapMut;
 use rustix::io::Errno;
@@ -63,7 +63,7 @@ pub struct FuseConnection {
     pub failures: Arc<FailureLog>,
     pub abandoned: Arc<AbandonedReads>,
     pub view: View,
-    pub _keep: Keep,
+    pub _keep: KeepAlive,
 }
 
 struct Channel<F: SessionFilesystem> {
@@ -166,7 +166,7 @@ impl<F: SessionFilesystem> Channel<F> {
     }
 
     fn requester_of(&self, request: Request) -> Requester {
-        let session = self.filesystem.session().ticket.id;
+        let session = self.filesystem.session().handle.id;
         // FUSE ends a tree's reads itself at an unmount. The other views may lie beneath an EROFS.
         let erofs_session = (!matches!(self.connection.view, View::Tree)).then_some(session);
         // A lazy disk is read by a VMM too, which sees the failure of a read of any size.

@@ -18,7 +18,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
-use lazuli_engine::{FailureLog, Keep, Session, Ticket};
+use lazuli_engine::{FailureLog, KeepAlive, Session, SessionHandle};
 use lazuli_protocol::View;
 
 use self::abandoned::AbandonedReads;
@@ -44,7 +44,7 @@ pub(crate) struct KeptConnection {
     name: String,
     /// The device, and the journal.
     descriptors: [Arc<OwnedFd>; 2],
-    pub ticket: Ticket,
+    pub handle: SessionHandle,
     view: View,
 }
 
@@ -72,21 +72,21 @@ impl Fuse {
         session: Arc<Session>,
         view: View,
         device: OwnedFd,
-        keep: Keep,
+        keep: KeepAlive,
     ) -> io::Result<()> {
-        let ticket = session.ticket.clone();
-        let name = format!("{CONNECTIONS}{}-{}", ticket.id, device.as_raw_fd());
+        let handle = session.handle.clone();
+        let name = format!("{CONNECTIONS}{}-{}", handle.id, device.as_raw_fd());
         let descriptors = [device, Journal::new_file()?.into()].map(Arc::new);
-        self.keeper.keep(&name, Kept::new(descriptors.clone(), (&ticket, view)));
-        self.resume(&KeptConnection { name, descriptors, ticket, view }, session, keep)?;
+        self.keeper.keep(&name, Kept::new(descriptors.clone(), (&handle, view)));
+        self.resume(&KeptConnection { name, descriptors, handle, view }, session, keep)?;
         self.keeper.start()
     }
 
     /// The connections that an earlier daemon served.
     pub fn kept(&self) -> io::Result<Vec<KeptConnection>> {
         let open = |(name, kept): (String, Kept)| {
-            let (descriptors, (ticket, view)) = kept.open()?;
-            Ok(KeptConnection { name: format!("{CONNECTIONS}{name}"), descriptors, ticket, view })
+            let (descriptors, (handle, view)) = kept.open()?;
+            Ok(KeptConnection { name: format!("{CONNECTIONS}{name}"), descriptors, handle, view })
         };
         self.keeper.list(CONNECTIONS).into_iter().map(open).collect()
     }
@@ -96,7 +96,7 @@ impl Fuse {
         &self,
         kept: &KeptConnection,
         session: Arc<Session>,
-        keep: Keep,
+        keep: KeepAlive,
     ) -> io::Result<()> {
         let [device, journal] = kept.descriptors.clone();
         let forget = ForgetOnDrop { keeper: self.keeper.clone(), name: kept.name.clone() };

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::disk::Disk;
 use super::inventory::{Class, touch};
 use super::kernel::Device;
-use super::{Cache, Entry, Error, Limit};
+use super::{Cache, CacheEntry, Error, Limit};
 
 /// These are in percent of the limit. The rest is for writes that are under way.
 const EVICT_TO: u64 = 80;
@@ -35,7 +35,7 @@ const PAUSE_WHEN_FULL: Duration = Duration::from_secs(1);
 
 /// The cache's size against its limit.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Spending {
+pub struct CacheUsage {
     pub limit: u64,
     /// As last measured, plus what was written since.
     pub bytes: u64,
@@ -43,7 +43,7 @@ pub struct Spending {
 }
 
 #[derive(Debug)]
-pub struct Budget {
+pub struct CacheBudget {
     folder: PathBuf,
     /// Missing while there is no evictor.
     state: Mutex<Option<State>>,
@@ -55,7 +55,7 @@ pub struct Budget {
 
 #[derive(Debug, Default)]
 struct State {
-    spending: Spending,
+    usage: CacheUsage,
     wake_at: u64,
     wait_at: u64,
     is_due: bool,
@@ -68,7 +68,7 @@ fn percent(of: u64, share: u64) -> u64 {
     of / 100 * share
 }
 
-impl Budget {
+impl CacheBudget {
     pub(super) fn new(folder: &Path) -> Self {
         Self {
             folder: folder.into(),
@@ -99,7 +99,7 @@ impl Budget {
 
     /// Counts bytes that are about to be written, after the evictor's pass if they are near the limit.
     pub(crate) async fn spend_in_turn(&self, bytes: u64) {
-        let is_near = |state: &State| state.spending.bytes + bytes > state.wait_at;
+        let is_near = |state: &State| state.usage.bytes + bytes > state.wait_at;
         if self.state.lock().as_ref().is_some_and(is_near) {
             self.wait_for_pass().await;
         }
@@ -109,16 +109,16 @@ impl Budget {
     /// Counts bytes without waiting.
     pub(super) fn spend(&self, bytes: u64) {
         if let Some(state) = &mut *self.state.lock() {
-            state.spending.bytes += bytes;
-            if state.spending.bytes > state.wake_at {
+            state.usage.bytes += bytes;
+            if state.usage.bytes > state.wake_at {
                 self.wake_evictor(state);
             }
         }
     }
 
     pub(super) fn refund(&self, bytes: u64) {
-        if let Some(State { spending, .. }) = &mut *self.state.lock() {
-            spending.bytes = spending.bytes.saturating_sub(bytes);
+        if let Some(State { usage, .. }) = &mut *self.state.lock() {
+            usage.bytes = usage.bytes.saturating_sub(bytes);
         }
     }
 
@@ -172,7 +172,7 @@ impl Budget {
 
     pub(super) fn evict_if_past_limit(&self) {
         if let Some(state) = &mut *self.state.lock()
-            && state.spending.bytes > state.spending.limit
+            && state.usage.bytes > state.usage.limit
         {
             state.was_unpinned = true;
             self.wake_evictor(state);
@@ -181,20 +181,20 @@ impl Budget {
 
     /// How many more bytes background work may store. It stops where eviction would begin.
     pub(crate) fn room(&self) -> u64 {
-        let below_limit = percent(self.limit(), WAKE_AT).saturating_sub(self.spending().bytes);
+        let below_limit = percent(self.limit(), WAKE_AT).saturating_sub(self.usage().bytes);
         below_limit.min(Disk::of(&self.folder).room())
     }
 
     /// The limit in bytes. A cache without an evictor has none.
     pub(crate) fn limit(&self) -> u64 {
-        self.state.lock().as_ref().map_or(u64::MAX, |state| state.spending.limit)
+        self.state.lock().as_ref().map_or(u64::MAX, |state| state.usage.limit)
     }
 
-    pub fn spending(&self) -> Spending {
-        self.state.lock().as_ref().map(|state| state.spending).unwrap_or_default()
+    pub fn usage(&self) -> CacheUsage {
+        self.state.lock().as_ref().map(|state| state.usage).unwrap_or_default()
     }
 
-    /// Returns once the cache has been measured, so that [`Self::spending`] is true.
+    /// Returns once the cache has been measured, so that [`Self::usage`] is true.
     pub async fn measured(&self) {
         let mut passes = self.passes.subscribe();
         _ = tokio::time::timeout(MAX_WAIT_FOR_PASS, passes.wait_for(|&count| count > 0)).await;
@@ -221,14 +221,14 @@ impl Budget {
 }
 
 impl Cache {
-    /// From this call on, some thread must call [`Self::trim`] whenever [`Budget::wait`] returns.
+    /// From this call on, some thread must call [`Self::trim`] whenever [`CacheBudget::wait`] returns.
     pub fn set_limit(&self, limit: Limit) {
         let limit = match limit {
             Limit::Bytes(bytes) => bytes,
             Limit::Percent(share) => percent(Disk::of(&self.root).size, share.into()),
         };
-        let spending = Spending { limit, ..Spending::default() };
-        *self.budget.state.lock() = Some(State { spending, is_due: true, ..State::default() });
+        let usage = CacheUsage { limit, ..CacheUsage::default() };
+        *self.budget.state.lock() = Some(State { usage, is_due: true, ..State::default() });
     }
 
     /// Measures the cache, and evicts if it is near its limit or the disk's reserve.
@@ -238,7 +238,7 @@ impl Cache {
         let (before, has_found_full) = match &mut *budget.state.lock() {
             Some(state) => {
                 state.was_unpinned = false;
-                (state.spending, state.found_full.is_some())
+                (state.usage, state.found_full.is_some())
             }
             None => return Ok(()),
         };
@@ -247,8 +247,8 @@ impl Cache {
             touch(&entry.name);
         }
         let measured = total_bytes(&entries) + self.fixed_bytes();
-        if let Some(State { spending, .. }) = &mut *budget.state.lock() {
-            spending.bytes = measured + spending.bytes.saturating_sub(before.bytes);
+        if let Some(State { usage, .. }) = &mut *budget.state.lock() {
+            usage.bytes = measured + usage.bytes.saturating_sub(before.bytes);
         }
 
         let limit = before.limit.min(measured.saturating_add(Disk::of(&self.root).room()));
@@ -261,9 +261,9 @@ impl Cache {
         let removed = self.remove_entries(victims, device);
 
         if let Some(state) = &mut *budget.state.lock() {
-            state.spending.evicted_bytes += removed.as_deref().map_or(0, total_bytes);
+            state.usage.evicted_bytes += removed.as_deref().map_or(0, total_bytes);
             let step = (limit / PART_BETWEEN_PASSES).max(MIN_BETWEEN_PASSES);
-            state.wake_at = percent(limit, WAKE_AT).max(state.spending.bytes + step);
+            state.wake_at = percent(limit, WAKE_AT).max(state.usage.bytes + step);
             state.wait_at = percent(limit, WAIT_AT).max(state.wake_at);
             state.is_due = state.was_unpinned;
         }
@@ -272,16 +272,16 @@ impl Cache {
     }
 }
 
-fn total_bytes(entries: &[Entry]) -> u64 {
+fn total_bytes(entries: &[CacheEntry]) -> u64 {
     entries.iter().map(|entry| entry.bytes).sum()
 }
 
 /// Picks unused entries of `excess` bytes from a list that has the least recently used first.
-fn choose_victims(entries: Vec<Entry>, mut excess: u64, spared_bytes: u64) -> Vec<Entry> {
+fn choose_victims(entries: Vec<CacheEntry>, mut excess: u64, spared_bytes: u64) -> Vec<CacheEntry> {
     let mut unused = Vec::from_iter(entries.into_iter().filter(|entry| !entry.in_use));
-    let is_document = |entry: &&Entry| entry.class == Class::Document;
+    let is_document = |entry: &&CacheEntry| entry.class == Class::Document;
     let mut document_bytes: u64 = unused.iter().filter(is_document).map(|entry| entry.bytes).sum();
-    let is_spared = |entry: &mut Entry| {
+    let is_spared = |entry: &mut CacheEntry| {
         let is_within_share = document_bytes <= spared_bytes;
         if entry.class == Class::Document {
             document_bytes -= entry.bytes;
@@ -289,7 +289,7 @@ fn choose_victims(entries: Vec<Entry>, mut excess: u64, spared_bytes: u64) -> Ve
         entry.class == Class::Document && is_within_share
     };
     let spared = Vec::from_iter(unused.extract_if(.., is_spared));
-    let is_needed = |entry: &Entry| {
+    let is_needed = |entry: &CacheEntry| {
         let is_needed = excess > 0;
         excess = excess.saturating_sub(entry.bytes);
         is_needed

@@ -13,14 +13,14 @@ use lazuli_rafs::layout::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
 
 use super::kernel::{Device, read_record};
-use super::{BLOBS, Backing, Cache, Error, Shelf, at, children, sparse};
+use super::{BLOBS, Backing, Cache, Error, MetadataKind, at, children, sparse};
 
 /// The unit of `st_blocks`.
 pub const SECTOR_SIZE: u64 = 512;
 
 /// One file of the cache, with the records that belong to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct CacheEntry {
     pub store: Backing,
     /// A blob's digest. Missing for a bootstrap.
     pub blob: Option<String>,
@@ -60,7 +60,7 @@ pub(crate) fn touch(path: &Path) {
     _ = File::open(path).and_then(|file| file.set_times(now));
 }
 
-impl Entry {
+impl CacheEntry {
     fn new(store: Backing, name: &Path, in_use: bool) -> Self {
         let last_used = name.metadata().map_or((0, 0), |file| {
             (file.atime(), file.atime_nsec()).max((file.mtime(), file.mtime_nsec()))
@@ -87,7 +87,7 @@ impl Entry {
 
 impl Cache {
     /// The blobs, packs and bootstraps, least recently used first. `device` must be given while it is bound.
-    pub fn entries(&self, device: Option<&Device>) -> Result<Vec<Entry>, Error> {
+    pub fn entries(&self, device: Option<&Device>) -> Result<Vec<CacheEntry>, Error> {
         self.close_lingering_images();
         let mut entries = self.all_entries(device)?;
         entries.retain(|entry| entry.class == Class::Content);
@@ -104,7 +104,7 @@ impl Cache {
         &self,
         device: Option<&Device>,
         is_enough: impl Fn() -> bool + Sync,
-    ) -> Result<Vec<Entry>, Error> {
+    ) -> Result<Vec<CacheEntry>, Error> {
         self.evict_where(device, |entry| entry.class == Class::Content && !is_enough())
     }
 
@@ -112,8 +112,8 @@ impl Cache {
     pub fn evict_where(
         &self,
         device: Option<&Device>,
-        choose: impl FnMut(&Entry) -> bool + Send,
-    ) -> Result<Vec<Entry>, Error> {
+        choose: impl FnMut(&CacheEntry) -> bool + Send,
+    ) -> Result<Vec<CacheEntry>, Error> {
         self.close_lingering_images();
         let unused = self.all_entries(device)?.into_iter().filter(|entry| !entry.in_use);
         let mut removed = self.remove_entries(unused.filter(choose), device)?;
@@ -121,23 +121,25 @@ impl Cache {
         Ok(removed)
     }
 
-    pub(super) fn all_entries(&self, device: Option<&Device>) -> Result<Vec<Entry>, Error> {
+    pub(super) fn all_entries(&self, device: Option<&Device>) -> Result<Vec<CacheEntry>, Error> {
         crate::sys::with_own_working_directory(|| self.scan(device)).map_err(at(&self.root))
     }
 
     /// What cannot be evicted: the logs, the lists of mounts and pulled images, and unnamed files.
     pub(super) fn fixed_bytes(&self) -> u64 {
-        let lists = [Shelf::Mounts, Shelf::Pulled].map(|shelf| self.root.join(shelf.folder()));
+        let lists =
+            [MetadataKind::Mounts, MetadataKind::Pulled].map(|kind| self.root.join(kind.folder()));
         let logs = children(&self.root).filter(|path| is_auxiliary(path));
         let files = logs.chain(lists.iter().flat_map(|folder| children(folder)));
         files.map(|path| disk_usage(&path)).sum::<u64>() + self.budget.unnamed_bytes()
     }
 
-    fn scan(&self, device: Option<&Device>) -> Vec<Entry> {
+    fn scan(&self, device: Option<&Device>) -> Vec<CacheEntry> {
         super::holds::release(&self.root);
-        let mut entries = Vec::from_iter(self.files_of(Shelf::Bootstraps).chain(self.documents()));
+        let mut entries =
+            Vec::from_iter(self.files_of(MetadataKind::Bootstraps).chain(self.documents()));
         for path in children(&self.root.join(BLOBS)).filter(|path| !is_auxiliary(path)) {
-            let mut entry = Entry::of_blob(Backing::Own, &path, self.pins.is_in_use(&path));
+            let mut entry = CacheEntry::of_blob(Backing::Own, &path, self.pins.is_in_use(&path));
             entry.bytes +=
                 sparse::records_of(&path).iter().map(|path| disk_usage(path)).sum::<u64>();
             entries.push(entry);
@@ -147,18 +149,18 @@ impl Cache {
         entries
     }
 
-    fn files_of(&self, shelf: Shelf) -> impl Iterator<Item = Entry> {
-        let files = children(&self.root.join(shelf.folder())).filter(|path| !is_auxiliary(path));
-        files.map(|path| Entry::new(Backing::Own, &path, self.pins.is_in_use(&path)))
+    fn files_of(&self, kind: MetadataKind) -> impl Iterator<Item = CacheEntry> {
+        let files = children(&self.root.join(kind.folder())).filter(|path| !is_auxiliary(path));
+        files.map(|path| CacheEntry::new(Backing::Own, &path, self.pins.is_in_use(&path)))
     }
 
-    fn documents(&self) -> impl Iterator<Item = Entry> {
-        let shelves = [Shelf::Documents, Shelf::Tags, Shelf::Traces];
-        let files = shelves.into_iter().flat_map(|shelf| self.files_of(shelf));
-        files.map(|entry| Entry { class: Class::Document, ..entry })
+    fn documents(&self) -> impl Iterator<Item = CacheEntry> {
+        let kinds = [MetadataKind::Documents, MetadataKind::Tags, MetadataKind::Traces];
+        let files = kinds.into_iter().flat_map(|kind| self.files_of(kind));
+        files.map(|entry| CacheEntry { class: Class::Document, ..entry })
     }
 
-    fn kernel_entries(&self, device: Option<&Device>) -> Vec<Entry> {
+    fn kernel_entries(&self, device: Option<&Device>) -> Vec<CacheEntry> {
         let mut records: HashMap<String, PathBuf> = self.kernel_records().collect();
         let mut entries = Vec::new();
         for (key, path) in self.kernel.files() {
@@ -166,18 +168,18 @@ impl Cache {
             entries.push(match records.remove(&key) {
                 Some(record) => {
                     let in_use = is_mounted || self.pins.is_in_use(&record);
-                    let entry = Entry::of_blob(Backing::Kernel, &record, in_use);
-                    Entry { bytes: entry.bytes + disk_usage(&path), path, ..entry }
+                    let entry = CacheEntry::of_blob(Backing::Kernel, &record, in_use);
+                    CacheEntry { bytes: entry.bytes + disk_usage(&path), path, ..entry }
                 }
-                None => Entry::new(Backing::Kernel, &path, is_mounted),
+                None => CacheEntry::new(Backing::Kernel, &path, is_mounted),
             });
         }
         // The kernel's file has no name until its first mount ends.
         let stores = self.stores.lock();
         for record in records.values().filter(|record| self.pins.is_in_use(record)) {
             let pages = stores.get(record).map_or(0, |store| store.medium.ready().count());
-            let entry = Entry::of_blob(Backing::Kernel, record, true);
-            entries.push(Entry { bytes: pages * BLOCK_SIZE, ..entry });
+            let entry = CacheEntry::of_blob(Backing::Kernel, record, true);
+            entries.push(CacheEntry { bytes: pages * BLOCK_SIZE, ..entry });
         }
         entries
     }
@@ -190,9 +192,9 @@ impl Cache {
     /// Returns those that were removed. One that has come into use since the scan stays.
     pub(super) fn remove_entries(
         &self,
-        entries: impl IntoIterator<Item = Entry> + Send,
+        entries: impl IntoIterator<Item = CacheEntry> + Send,
         device: Option<&Device>,
-    ) -> Result<Vec<Entry>, Error> {
+    ) -> Result<Vec<CacheEntry>, Error> {
         let remove = || {
             let mut removed = Vec::new();
             for entry in entries {
@@ -212,7 +214,7 @@ impl Cache {
         crate::sys::with_own_working_directory(remove).map_err(at(&self.root))?
     }
 
-    fn remove_entry(&self, entry: &Entry, device: Option<&Device>) -> io::Result<()> {
+    fn remove_entry(&self, entry: &CacheEntry, device: Option<&Device>) -> io::Result<()> {
         match (entry.store, device) {
             (Backing::Own, _) => self.remove_unless_in_use(&entry.path, sparse::remove),
             (Backing::Kernel, Some(device)) => device.cull(&entry.path),

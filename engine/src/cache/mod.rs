@@ -31,16 +31,16 @@ use lazuli_rafs::ChunkTable;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::budget::{Budget, Spending};
+pub use self::budget::{CacheBudget, CacheUsage};
 pub(crate) use self::inventory::touch;
-pub use self::inventory::{Entry, SECTOR_SIZE, disk_usage};
+pub use self::inventory::{CacheEntry, SECTOR_SIZE, disk_usage};
 pub use self::limit::Limit;
 pub use self::pages::PageSet;
 pub use self::pins::Pin;
 pub use self::pulled::PulledImage;
 use self::store::SharedStore;
-pub use self::store::{Backing, DataFile, Medium, Store};
-pub use self::unnamed::Allowance;
+pub use self::store::{Backing, BlobStore, DataFile, Medium};
+pub use self::unnamed::UnnamedFileQuota;
 pub use self::verify::{Damage, Verdict};
 
 const VERSION: u32 = 1;
@@ -84,7 +84,7 @@ pub fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// The kinds of small file that the cache keeps, each in a folder of its own.
 #[derive(Debug, Clone, Copy)]
-pub enum Shelf {
+pub enum MetadataKind {
     /// Manifests, configs and indexes, by digest.
     Documents,
     /// Unpacked bootstraps, by their layer's digest.
@@ -96,7 +96,7 @@ pub enum Shelf {
     Pulled,
 }
 
-impl Shelf {
+impl MetadataKind {
     const ALL: [Self; 6] =
         [Self::Documents, Self::Bootstraps, Self::Tags, Self::Traces, Self::Mounts, Self::Pulled];
 
@@ -118,7 +118,7 @@ type Lingering = (Instant, Arc<dyn std::any::Any + Send + Sync>);
 pub struct Cache {
     root: PathBuf,
     pub kernel: kernel::Folder,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<CacheBudget>,
     recent: Arc<kernel::Recent>,
     stores: Mutex<HashMap<PathBuf, Arc<SharedStore>>>,
     pins: Arc<pins::Pins>,
@@ -174,11 +174,11 @@ impl Cache {
     /// The caller must be the folder's only user.
     pub fn open(root: &Path) -> Result<Self, Error> {
         Self::check_version(root)?;
-        for folder in Shelf::ALL.map(Shelf::folder).into_iter().chain([BLOBS]) {
+        for folder in MetadataKind::ALL.map(MetadataKind::folder).into_iter().chain([BLOBS]) {
             create_private_folder(&root.join(folder))?;
             sealed::remove_unfinished(&root.join(folder));
         }
-        let budget = Arc::new(Budget::new(root));
+        let budget = Arc::new(CacheBudget::new(root));
         let cache = Self {
             root: root.into(),
             kernel: kernel::Folder(root.join(KERNEL)),
@@ -206,44 +206,44 @@ impl Cache {
     }
 
     /// The cache in which a file has this [`Self::path`].
-    pub fn folder_of(shelved: &Path) -> PathBuf {
-        shelved.ancestors().nth(2).unwrap_or(shelved).into()
+    pub fn folder_of(file: &Path) -> PathBuf {
+        file.ancestors().nth(2).unwrap_or(file).into()
     }
 
     /// Any text may be a key.
-    pub fn path(&self, shelf: Shelf, key: &str) -> PathBuf {
-        self.root.join(shelf.folder()).join(&blake3::hash(key.as_bytes()).to_hex()[..40])
+    pub fn path(&self, kind: MetadataKind, key: &str) -> PathBuf {
+        self.root.join(kind.folder()).join(&blake3::hash(key.as_bytes()).to_hex()[..40])
     }
 
     /// A file that is missing or damaged gives `None`.
-    pub fn get(&self, shelf: Shelf, key: &str) -> Option<Bytes> {
-        sealed::read(&self.path(shelf, key))
+    pub fn get(&self, kind: MetadataKind, key: &str) -> Option<Bytes> {
+        sealed::read(&self.path(kind, key))
     }
 
-    pub fn list(&self, shelf: Shelf) -> Vec<Bytes> {
-        children(&self.root.join(shelf.folder())).filter_map(|path| sealed::read(&path)).collect()
+    pub fn list(&self, kind: MetadataKind) -> Vec<Bytes> {
+        children(&self.root.join(kind.folder())).filter_map(|path| sealed::read(&path)).collect()
     }
 
     /// The file is durable after the next [`Self::flush`].
-    pub fn put(&self, shelf: Shelf, key: &str, content: &[u8]) -> Result<(), Error> {
-        self.put_with(shelf, key, |writer| io::Write::write_all(writer, content)).map(drop)
+    pub fn put(&self, kind: MetadataKind, key: &str, content: &[u8]) -> Result<(), Error> {
+        self.put_with(kind, key, |writer| io::Write::write_all(writer, content)).map(drop)
     }
 
     pub fn put_with(
         &self,
-        shelf: Shelf,
+        kind: MetadataKind,
         key: &str,
         fill: impl FnOnce(&mut sealed::Writer) -> io::Result<()>,
     ) -> Result<Bytes, Error> {
-        let path = self.path(shelf, key);
+        let path = self.path(kind, key);
         let content = sealed::write(&path, false, fill).map_err(at(&path))?;
         self.budget.spend(content.len() as u64);
         self.unsynced.lock().push(path);
         Ok(content)
     }
 
-    pub fn remove(&self, shelf: Shelf, key: &str) {
-        _ = fs::remove_file(self.path(shelf, key));
+    pub fn remove(&self, kind: MetadataKind, key: &str) {
+        _ = fs::remove_file(self.path(kind, key));
     }
 
     /// The store for a blob of `pages` pages, of which an image uses the chunks in `table`.
@@ -256,7 +256,7 @@ impl Cache {
         id: &str,
         pages: u32,
         table: &Arc<ChunkTable>,
-    ) -> Result<Arc<Store>, Error> {
+    ) -> Result<Arc<BlobStore>, Error> {
         let folder = match backing {
             Backing::Own => self.root.join(BLOBS),
             Backing::Kernel => self.kernel.claims(),
@@ -277,7 +277,7 @@ impl Cache {
         }
     }
 
-    fn open_store(&self, backing: Backing, path: &Path, pages: u32) -> Result<Store, Error> {
+    fn open_store(&self, backing: Backing, path: &Path, pages: u32) -> Result<BlobStore, Error> {
         let mut stores = self.stores.lock();
         let pin = self.pin(path);
         let open = || {
@@ -291,7 +291,7 @@ impl Cache {
         };
         let shared = stores.get(path).cloned().map_or_else(open, Ok).map_err(at(path))?;
         stores.insert(path.into(), shared.clone());
-        Ok(Store { path: path.into(), shared, _pin: pin })
+        Ok(BlobStore { path: path.into(), shared, _pin: pin })
     }
 
     /// Makes everything stored so far durable or the kernel's, and closes the stores that nothing uses.
@@ -306,12 +306,12 @@ impl Cache {
             .retain(|_, store| Arc::strong_count(store) > 1 || store.medium.is_dirty());
 
         self.recent.trim();
-        results.push(self.sync_shelves());
+        results.push(self.sync_metadata());
         results.into_iter().collect()
     }
 
     /// Makes what was [put](Self::put) so far durable.
-    pub fn sync_shelves(&self) -> Result<(), Error> {
+    pub fn sync_metadata(&self) -> Result<(), Error> {
         let files = std::mem::take(&mut *self.unsynced.lock());
         let folders: HashSet<&Path> = files.iter().filter_map(|path| path.parent()).collect();
         let paths = Vec::from_iter(files.iter().map(PathBuf::as_path).chain(folders));

@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Budget;
+use super::CacheBudget;
 
 #[derive(Debug)]
 pub struct Pins {
     counts: Mutex<HashMap<PathBuf, usize>>,
-    budget: Arc<Budget>,
+    budget: Arc<CacheBudget>,
 }
 
 /// Keeps one of the cache's files from being removed, until it is dropped.
@@ -27,7 +27,7 @@ pub struct Pin {
 }
 
 impl Pins {
-    pub fn new(budget: Arc<Budget>) -> Arc<Self> {
+    pub fn new(budget: Arc<CacheBudget>) -> Arc<Self> {
         Arc::new(Self { counts: Mutex::default(), budget })
     }
 

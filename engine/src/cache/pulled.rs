@@ -8,7 +8,7 @@ use lazuli_registry::Reference;
 use lazuli_registry::oci::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::{Backing, Cache, Error, Pin, Shelf, at, disk_usage, sealed};
+use super::{Backing, Cache, Error, MetadataKind, Pin, at, disk_usage, sealed};
 
 const VERSION: u32 = 1;
 
@@ -47,7 +47,7 @@ impl PulledImage {
 impl Cache {
     pub(super) fn read_pulled_images(&self) -> Vec<Kept> {
         let parse = |stored: bytes::Bytes| serde_json::from_slice::<PulledImage>(&stored).ok();
-        let images = self.list(Shelf::Pulled).into_iter().filter_map(parse);
+        let images = self.list(MetadataKind::Pulled).into_iter().filter_map(parse);
         images.filter(|image| image.version == VERSION).map(|image| self.pinned(image)).collect()
     }
 
@@ -111,7 +111,7 @@ impl Cache {
     pub(crate) fn keep_pulled(&self, image: PulledImage) -> Result<(), Error> {
         let mut kept = self.pulled.lock();
         self.check_fits(&kept, &image)?;
-        let path = self.path(Shelf::Pulled, &image.key());
+        let path = self.path(MetadataKind::Pulled, &image.key());
         let write = |writer: &mut sealed::Writer| writer.write_all(&serde_json::to_vec(&image)?);
         sealed::write(&path, true, write).map_err(at(&path))?;
         kept.retain(|(other, _)| other.key() != image.key());
@@ -127,7 +127,7 @@ impl Cache {
             return Err(Error::NotPulled(name.to_string()));
         }
         for (image, _) in &released {
-            self.remove(Shelf::Pulled, &image.key());
+            self.remove(MetadataKind::Pulled, &image.key());
         }
         Ok(released.iter().flat_map(|(image, _)| self.files_of_pulled(image)).collect())
     }

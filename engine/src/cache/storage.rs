@@ -6,9 +6,9 @@ use std::io::{self, Read};
 use bytes::Bytes;
 use lazuli_image::{Category, Reservation, Storage};
 
-use super::{Cache, Error, Shelf, at};
+use super::{Cache, Error, MetadataKind, at};
 
-impl From<Category> for Shelf {
+impl From<Category> for MetadataKind {
     fn from(category: Category) -> Self {
         match category {
             Category::Document => Self::Documents,
@@ -37,7 +37,7 @@ impl Storage for Cache {
 
     fn put_bootstrap(&self, key: &str, content: &mut dyn Read) -> io::Result<Bytes> {
         let fill = |file: &mut super::sealed::Writer| io::copy(content, file).map(drop);
-        self.put_with(Shelf::Bootstraps, key, fill).map_err(into_io)
+        self.put_with(MetadataKind::Bootstraps, key, fill).map_err(into_io)
     }
 
     fn unnamed_file(&self, size: u64) -> io::Result<(File, Reservation)> {

@@ -26,7 +26,7 @@ pub enum Backing {
 
 /// One image's handle on a blob's file. It keeps the file from being evicted.
 #[derive(Debug)]
-pub struct Store {
+pub struct BlobStore {
     pub(super) path: PathBuf,
     pub(super) shared: Arc<SharedStore>,
     pub(super) _pin: Pin,
@@ -99,7 +99,7 @@ pub trait Medium: Debug + Send + Sync {
     }
 }
 
-impl Store {
+impl BlobStore {
     /// The name by which the cache lists and pins it.
     pub fn path(&self) -> &Path {
         &self.path
@@ -115,7 +115,7 @@ impl Store {
     }
 }
 
-impl Deref for Store {
+impl Deref for BlobStore {
     type Target = dyn Medium;
 
     fn deref(&self) -> &Self::Target {

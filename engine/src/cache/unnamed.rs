@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use lazuli_registry::{SpoolAllowance, SpoolSpace};
 
-use super::{Budget, Cache};
+use super::{Cache, CacheBudget};
 
 /// The bytes of one unnamed file that the cache has counted. Dropping it gives them back.
 #[derive(Debug)]
-pub struct Allowance {
-    budget: Arc<Budget>,
+pub struct UnnamedFileQuota {
+    budget: Arc<CacheBudget>,
     bytes: u64,
 }
 
-impl Allowance {
+impl UnnamedFileQuota {
     /// Must come before the file grows by `bytes`.
     pub fn grow(&mut self, bytes: u64) -> io::Result<()> {
         if !self.budget.reserve_unnamed(bytes, self.bytes) {
@@ -27,7 +27,7 @@ impl Allowance {
     }
 }
 
-impl Drop for Allowance {
+impl Drop for UnnamedFileQuota {
     fn drop(&mut self) {
         self.budget.refund_unnamed(self.bytes);
     }
@@ -35,9 +35,9 @@ impl Drop for Allowance {
 
 impl Cache {
     /// An empty file, and the allowance that must grow with it.
-    pub fn unnamed_file(&self) -> io::Result<(File, Allowance)> {
+    pub fn unnamed_file(&self) -> io::Result<(File, UnnamedFileQuota)> {
         let file = tempfile::tempfile_in(&self.root)?;
-        Ok((file, Allowance { budget: self.budget.clone(), bytes: 0 }))
+        Ok((file, UnnamedFileQuota { budget: self.budget.clone(), bytes: 0 }))
     }
 
     /// Where whole blobs go that come from a registry which ignores `Range`.
@@ -48,7 +48,7 @@ impl Cache {
 
 struct Spools {
     folder: PathBuf,
-    budget: Arc<Budget>,
+    budget: Arc<CacheBudget>,
 }
 
 impl SpoolSpace for Spools {
@@ -57,7 +57,7 @@ impl SpoolSpace for Spools {
     }
 
     fn allowance(&self) -> SpoolAllowance {
-        let mut allowance = Allowance { budget: self.budget.clone(), bytes: 0 };
+        let mut allowance = UnnamedFileQuota { budget: self.budget.clone(), bytes: 0 };
         Box::new(move |bytes| allowance.grow(bytes))
     }
 }

@@ -8,7 +8,7 @@ use lazuli_rafs::layout::BLOCK_SIZE;
 use serde::{Deserialize, Serialize};
 
 use super::claims::Claim;
-use super::{Backing, Cache, Error, Store, at, sealed};
+use super::{Backing, BlobStore, Cache, Error, at, sealed};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Verdict {
@@ -29,7 +29,7 @@ pub struct Damage {
 
 impl Cache {
     /// Forgets what is damaged, so that it is fetched again.
-    pub fn verify(&self, entries: Vec<super::Entry>) -> Result<Verdict, Error> {
+    pub fn verify(&self, entries: Vec<super::CacheEntry>) -> Result<Verdict, Error> {
         let mut verdict = Verdict::default();
         for entry in entries {
             let chunks = match (entry.store, &entry.blob) {
@@ -66,7 +66,7 @@ impl Cache {
     }
 
     /// A store's name is `ID-PAGES`, and perhaps more.
-    fn existing_store(&self, path: &Path) -> Result<Option<Store>, Error> {
+    fn existing_store(&self, path: &Path) -> Result<Option<BlobStore>, Error> {
         let pages =
             path.file_name().and_then(|name| name.to_str()?.split('-').nth(1)?.parse().ok());
         let exists = path.try_exists().map_err(at(path))?;

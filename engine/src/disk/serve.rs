@@ -20,7 +20,7 @@ use super::wire::{
 };
 use crate::cache::DataFile;
 use crate::sys::{memory_file, path_of};
-use crate::{FailureLog, Image, Keep, Read, Session, Uncached, describe};
+use crate::{FailureLog, Image, KeepAlive, Read, Session, Uncached, describe};
 
 /// How stale the reader's list of stored pages may be.
 const REFRESH: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ struct DiskServer {
     layout: Arc<Layout>,
     socket: UnixStream,
     answered: Notify,
-    _keep: Keep,
+    _keep: KeepAlive,
 }
 
 /// Answers on `socket` until the reader hangs up. Needs a runtime's context.
@@ -40,7 +40,7 @@ pub fn serve(
     session: Arc<Session>,
     purpose: Purpose,
     socket: UnixStream,
-    keep: Keep,
+    keep: KeepAlive,
 ) -> io::Result<()> {
     let image = &session.image;
     let layout = match purpose {

@@ -15,7 +15,7 @@ use crate::fetch::flights::Flight;
 use crate::fetch::lease::{Lease, UncachedChunks};
 use crate::fetch::meter::Meter;
 use crate::fetch::priority::Priority;
-use crate::fetch::retry::{Patience, Retries, Verdict};
+use crate::fetch::retry::{NextStep, Patience, Retries};
 use crate::{Error, Result};
 
 struct Reader<'a> {
@@ -32,11 +32,11 @@ pub async fn demand(
     positions: Range<usize>,
     patience: Patience,
 ) -> Result<UncachedChunks> {
-    let overtakes_at = Instant::now() + blob.source.share.measure(Meter::patience);
+    let overtakes_at = Instant::now() + blob.fetcher.share.measure(Meter::patience);
     let reading = Reader { blob, positions, overtakes_at, uncached: Vec::new() }.read(patience);
     let Patience::Deadline(deadline) = patience else { return reading.await };
     // The registry client names the cause at the deadline, so this only ends a wait in the queue.
-    let silence = blob.source.silence(deadline + deadline / 8);
+    let silence = blob.fetcher.silence(deadline + deadline / 8);
     tokio::select! {
         biased;
         outcome = reading => outcome,
@@ -54,9 +54,9 @@ impl Reader<'_> {
                 break;
             }
             match retries.judge(&error) {
-                Verdict::Pause(pause) => tokio::time::sleep(pause).await,
-                Verdict::HoldBack(pause) => self.blob.source.hold_back(pause, &error),
-                Verdict::GiveUp => {
+                NextStep::Pause(pause) => tokio::time::sleep(pause).await,
+                NextStep::HoldBack(pause) => self.blob.fetcher.hold_back(pause, &error),
+                NextStep::GiveUp => {
                     self.blob.distrust_frames(&error);
                     return Err(error);
                 }
@@ -76,7 +76,7 @@ impl Reader<'_> {
     /// A guess may lie deep in a large range, so the reader asks for itself and takes what comes
     /// first. A stream fills the link, so it is waited for unless it is slow.
     fn worth_waiting_for(&self) -> impl Fn(&Flight) -> bool + use<> {
-        let image = self.blob.source.id;
+        let image = self.blob.fetcher.id;
         let is_early = Instant::now() < self.overtakes_at;
         let is_trusted = self.blob.trusted_flights();
         move |flight| match flight.priority {
@@ -91,7 +91,7 @@ impl Reader<'_> {
         let mut requests = FuturesUnordered::new();
         let mut wanted = self.positions.clone();
         while self.blob.lacks(wanted.clone(), self.worth_waiting_for()) {
-            let place = self.blob.source.share.enqueue(Priority::Demand);
+            let place = self.blob.fetcher.share.enqueue(Priority::Demand);
             let size = place.turn().await;
             let worth_waiting_for = self.worth_waiting_for();
             let lease =

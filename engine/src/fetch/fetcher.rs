@@ -13,7 +13,7 @@ use lazuli_registry::{BlobSource, Body, Lane};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::cache::Budget;
+use crate::cache::CacheBudget;
 use crate::fetch::priority::Priority;
 use crate::fetch::retry::Failure;
 use crate::fetch::scheduler::{Share, Transfer};
@@ -34,7 +34,7 @@ pub struct Fetcher {
     source: Arc<dyn BlobSource>,
     pub(crate) share: Arc<Share>,
     pub(crate) decoders: Decoders,
-    pub(crate) budget: Arc<Budget>,
+    pub(crate) budget: Arc<CacheBudget>,
     /// How long the engine's own reads wait without progress.
     pub(crate) deadline: Duration,
     /// How many requests were sent.
@@ -64,7 +64,7 @@ impl Fetcher {
         source: Arc<dyn BlobSource>,
         share: Arc<Share>,
         workers: Workers,
-        budget: Arc<Budget>,
+        budget: Arc<CacheBudget>,
     ) -> Self {
         Self {
             id: LAST_ID.fetch_add(1, Relaxed),

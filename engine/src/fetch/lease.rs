@@ -82,7 +82,7 @@ impl Lease {
             end += 1;
         }
         wanted.start = end.min(wanted.end);
-        let flight = flights.begin(blob.source.id, Some(priority), blob.pages_of(start..end));
+        let flight = flights.begin(blob.fetcher.id, Some(priority), blob.pages_of(start..end));
         Some(Self { blob: blob.clone(), flight, priority, chunks: start..end, awaited })
     }
 
@@ -96,7 +96,7 @@ impl Lease {
             self.blob.digest,
             leased[0].page
         );
-        let transfer = self.blob.source.share.begin(self.priority, range.end - range.start);
+        let transfer = self.blob.fetcher.share.begin(self.priority, range.end - range.start);
         Arc::new(self).download(range, transfer)
     }
 
@@ -105,8 +105,8 @@ impl Lease {
         range: Range<u64>,
         transfer: Transfer,
     ) -> Result<UncachedChunks> {
-        let Blob { source, digest, table, .. } = &*self.blob;
-        let mut download = source.download(digest, range, self.priority, transfer).await?;
+        let Blob { fetcher, digest, table, .. } = &*self.blob;
+        let mut download = fetcher.download(digest, range, self.priority, transfer).await?;
         let mut frames =
             table.chunks()[self.chunks.clone()].chunk_by(|a, b| a.frame == b.frame).peekable();
         let mut overlap = Overlap::default();
@@ -134,7 +134,7 @@ impl Lease {
             }
         }
         if outcome.is_err() {
-            source.forget(digest);
+            fetcher.forget(digest);
         }
         outcome
     }
@@ -147,7 +147,7 @@ impl Lease {
         if !has_room && self.priority != Priority::Demand {
             return Err(Error::NoRoom);
         }
-        blob.source.cached_bytes.fetch_add(if has_room { size } else { 0 }, Relaxed);
+        blob.fetcher.cached_bytes.fetch_add(if has_room { size } else { 0 }, Relaxed);
         let priority = self.priority;
         let job = move || {
             let blob = &self.blob;
@@ -166,7 +166,7 @@ impl Lease {
             blob.store.flights().lock().advance(self.flight, done);
             outcome.map(|()| uncached)
         };
-        blob.source.decoders.run(priority, job).await?
+        blob.fetcher.decoders.run(priority, job).await?
     }
 
     /// Writes a checked chunk to the cache, or else sets it aside for its reader.

@@ -75,7 +75,7 @@ impl Failure {
 
 /// What to do about a failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum NextStep {
     /// This reader tries again after a pause.
     Pause(Duration),
     /// All of the image's requests pause, and the reader then tries again.
@@ -95,17 +95,17 @@ impl Retries {
         Self { patience, wrong_answers: 0 }
     }
 
-    pub fn judge(&mut self, error: &Error) -> Verdict {
+    pub fn judge(&mut self, error: &Error) -> NextStep {
         match (Failure::of(error), self.patience) {
-            (Failure::Outage(pause), Patience::Endless) => Verdict::HoldBack(pause),
-            (Failure::Refusal, Patience::Endless) => Verdict::HoldBack(OUTAGE_PAUSE),
+            (Failure::Outage(pause), Patience::Endless) => NextStep::HoldBack(pause),
+            (Failure::Refusal, Patience::Endless) => NextStep::HoldBack(OUTAGE_PAUSE),
             (Failure::WrongAnswer | Failure::Missing | Failure::Refusal, _) => {
                 self.wrong_answers += 1;
                 PAUSES
                     .get(self.wrong_answers - 1)
-                    .map_or(Verdict::GiveUp, |&pause| Verdict::Pause(pause))
+                    .map_or(NextStep::GiveUp, |&pause| NextStep::Pause(pause))
             }
-            (Failure::Outage(_) | Failure::Final, _) => Verdict::GiveUp,
+            (Failure::Outage(_) | Failure::Final, _) => NextStep::GiveUp,
         }
     }
 }

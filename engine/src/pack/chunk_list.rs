@@ -29,7 +29,7 @@ pub struct ChunkList(pub Arc<PackIndex>);
 impl StartupPack for ChunkList {
     fn fetch(&self, image: &Image) -> BoxFuture<'static, ()> {
         let spans = spans(image, &self.0.index.runs);
-        let fetching = prefetch(&image.source.share, spans, Priority::Startup);
+        let fetching = prefetch(&image.fetcher.share, spans, Priority::Startup);
         Box::pin(async { _ = fetching.await })
     }
 }

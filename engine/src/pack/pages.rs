@@ -32,7 +32,7 @@ pub struct PagePack {
 /// Gives a pack's frames their store.
 pub fn frames_blob(
     cache: &Cache,
-    source: &Arc<Fetcher>,
+    fetcher: &Arc<Fetcher>,
     decoded: &Arc<DecodedFrames>,
     pack: &PackIndex,
 ) -> Result<Arc<Blob>> {
@@ -40,17 +40,17 @@ pub fn frames_blob(
     let name = format!("pack{}", hex::encode(pack.location.digest));
     let pages = pack.index.pages() as u32;
     let store = cache.store(Backing::Own, &name, pages, &pack.frames)?;
-    let frames = Blob::new(store, source, pack.layer.digest().clone(), pages, pack.frames.clone());
+    let frames = Blob::new(store, fetcher, pack.layer.digest().clone(), pages, pack.frames.clone());
     Ok(Arc::new(Blob { encoding: Box::new(Compressed(decoded.clone())), ..frames }))
 }
 
 /// Tells readers that some frames of a pack will be requested soon.
-struct Reservation {
+struct ReservedFrames {
     frames: Arc<Blob>,
     flight: u64,
 }
 
-impl Drop for Reservation {
+impl Drop for ReservedFrames {
     fn drop(&mut self) {
         self.frames.store.flights().lock().end(self.flight);
     }
@@ -60,10 +60,10 @@ impl Drop for Reservation {
 pub fn stream(frames: &Arc<Blob>, spans: Vec<Span>) -> impl Future<Output = ()> + use<> {
     let reservation = spans.first().zip(spans.last()).and_then(|((_, first), (_, last))| {
         let pages = frames.pages_of(Some(first.start..last.end).filter(|all| !all.is_empty())?);
-        let flight = frames.store.flights().lock().begin(frames.source.id, None, pages);
-        Some(Reservation { frames: frames.clone(), flight })
+        let flight = frames.store.flights().lock().begin(frames.fetcher.id, None, pages);
+        Some(ReservedFrames { frames: frames.clone(), flight })
     });
-    let fetching = prefetch(&frames.source.share, spans, Priority::Startup);
+    let fetching = prefetch(&frames.fetcher.share, spans, Priority::Startup);
     async move {
         if let Err(error) = fetching.await {
             tracing::warn!(

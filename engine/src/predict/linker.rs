@@ -152,7 +152,7 @@ impl Linker {
 
     /// Fetches all of a file if that costs less than one more miss would.
     fn fetch_if_small(&self, nid: u64) -> impl Future<Output = ()> + use<> {
-        let affordable = self.image.source.share.measure(Meter::round_trip_bytes);
+        let affordable = self.image.fetcher.share.measure(Meter::round_trip_bytes);
         let size = self.image.bootstrap.inode(nid).map_or(0, |file| file.size);
         let whole = (size / MAX_COMPRESSION <= affordable).then_some(0..size);
         let spans = Some(self.image.missing_spans(nid, whole));
@@ -246,7 +246,7 @@ async fn prepare(image: Arc<Image>, nid: u64) {
     guess(&image, image.missing_spans(nid, elf.loader_ranges()), Priority::Speculative).await;
     let code = image.missing_spans(nid, elf.code_ranges());
     if stored_size(&code)
-        <= image.source.share.measure(Meter::round_trip_bytes) * SIBLING_CODE_ROUND_TRIPS
+        <= image.fetcher.share.measure(Meter::round_trip_bytes) * SIBLING_CODE_ROUND_TRIPS
     {
         guess(&image, code, Priority::Speculative).await;
     }

@@ -116,8 +116,8 @@ impl Predictor {
 
     fn guess_from(&self, read: &FileRead, missed: bool) {
         let image = &self.image;
-        let link = &self.image.source.share;
-        let meter = &link.measure(Meter::clone);
+        let share = &self.image.fetcher.share;
+        let meter = &share.measure(Meter::clone);
         let State { nearby, large, tasks } = &mut *self.state.lock();
         while tasks.try_join_next().is_some() {}
         if tasks.len() >= MAX_TASKS {
@@ -149,7 +149,7 @@ impl Predictor {
 /// A guess that fails costs nothing: a reader who wants those chunks fetches them itself.
 fn guess(image: &Image, spans: Vec<Span>, priority: Priority) -> impl Future<Output = ()> + use<> {
     let queued = image.prediction.queue(spans.len()).filter(|_| !spans.is_empty());
-    let fetching = queued.map(|queued| (prefetch(&image.source.share, spans, priority), queued));
+    let fetching = queued.map(|queued| (prefetch(&image.fetcher.share, spans, priority), queued));
     async move {
         if let Some((fetching, _queued)) = fetching {
             _ = fetching.await;

@@ -91,7 +91,7 @@ fn likeliest(image: &Image) -> Vec<Span> {
     };
     let mut ranked: Vec<_> = regions.into_iter().map(rank).collect();
     ranked.sort_by_key(|(size, weight, ..)| size / weight);
-    let mut budget = image.source.share.measure(Meter::round_trip_bytes) * BUDGET_ROUND_TRIPS;
+    let mut budget = image.fetcher.share.measure(Meter::round_trip_bytes) * BUDGET_ROUND_TRIPS;
     // Among very many large files, the few that fit would be lottery tickets.
     if ranked.iter().map(|(size, ..)| size).sum::<u64>() > budget * MAX_ODDS {
         ranked.retain(|(_, _, region, _)| matches!(region, Region::Class(_)));

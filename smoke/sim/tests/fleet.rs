@@ -187,7 +187,7 @@ async fn live(
 
     // A request that trickles keeps its file in use until it ends.
     sleep(AFTERMATH * 4).await;
-    let usage = node.engine.cache.budget.spending();
+    let usage = node.engine.cache.budget.usage();
     assert!(usage.bytes <= CACHE_LIMIT, "{usage:?}");
     usage.evicted_bytes
 }

@@ -27,7 +27,7 @@ use self::server::{Note, Server};
 use crate::keeper::{Keeper, Kept};
 use lazuli_engine::cache::kernel::Device;
 use lazuli_engine::cache::{self, Cache};
-use lazuli_engine::{Keep, Session, Ticket};
+use lazuli_engine::{KeepAlive, Session, SessionHandle};
 
 /// The keeper holds the device under this name. The note has the domain, and whether `restore`
 /// works.
@@ -68,12 +68,12 @@ pub struct KeptMount {
     /// The id of its bootstrap's object.
     object: u32,
     fsid: String,
-    pub ticket: Ticket,
+    pub handle: SessionHandle,
 }
 
 impl KeptMount {
     /// Serves the mount from `session`. Needs a runtime's context.
-    pub fn resume(&self, session: Arc<Session>, keep: Keep) {
+    pub fn resume(&self, session: Arc<Session>, keep: KeepAlive) {
         let Some(server) = self.server.upgrade() else { return };
         let names = FscacheNames { domain: server.domain.clone(), fsid: self.fsid.clone() };
         // The bootstrap's object takes this over, unless it was unmounted meanwhile.
@@ -149,10 +149,10 @@ impl Fscache {
                 continue;
             }
             server.objects.lock().insert(id, Object::new(descriptor, note.key.clone()));
-            if let Some(ticket) = note.image {
+            if let Some(handle) = note.image {
                 server.mounts.reopening.fetch_add(1, Ordering::Release);
                 let server = Arc::downgrade(&server);
-                mounts.push(KeptMount { server, object: id, fsid: note.key, ticket });
+                mounts.push(KeptMount { server, object: id, fsid: note.key, handle });
             }
         }
         self.keeper.catch_up();
@@ -205,7 +205,7 @@ impl Fscache {
 
 impl Bound {
     /// Prepares for one mount of a session. Needs a runtime's context.
-    pub fn serve(&self, session: Arc<Session>, keep: Keep) -> Arc<ServedMount> {
+    pub fn serve(&self, session: Arc<Session>, keep: KeepAlive) -> Arc<ServedMount> {
         let server = &self.0;
         let fingerprint = served::fingerprint(&session.image);
         // A mount of an earlier daemon's has its fsid even if it is not served.

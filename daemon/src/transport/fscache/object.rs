@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 
 use super::mounts::DomainMounts;
 use super::served::ServedMount;
-use lazuli_engine::cache::Store;
+use lazuli_engine::cache::BlobStore;
 use lazuli_engine::cache::kernel::KernelFile;
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,7 +24,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Content {
     Bootstrap(Arc<ServedMount>),
     /// The store stays open with its file.
-    Blob(Arc<Store>),
+    Blob(Arc<BlobStore>),
 }
 
 impl Content {

@@ -8,7 +8,7 @@ use lazuli_rafs::layout::{BLOCK_SIZE, DEVICE_SLOTS_OFFSET, DeviceSlot};
 use tokio::task::JoinSet;
 
 use lazuli_engine::cache::kernel::{KernelFile, Pages};
-use lazuli_engine::{FailureLog, Image, Keep, Session};
+use lazuli_engine::{FailureLog, Image, KeepAlive, Session};
 
 /// The bootstrap is written in pieces, of which the first holds all device slots.
 const BOOTSTRAP_PIECE_PAGES: u32 = 256;
@@ -20,7 +20,7 @@ pub struct ServedMount {
     pub(super) bootstrap: Arc<KernelFile>,
     pub(super) failures: FailureLog,
     _starting: JoinSet<()>,
-    _keep: Keep,
+    _keep: KeepAlive,
 }
 
 /// Names the bootstrap as the kernel gets it, so an old file of that name has the same content.
@@ -36,7 +36,7 @@ pub(super) fn fingerprint(image: &Image) -> String {
 impl ServedMount {
     /// Prepares the mount, and prefetches once the kernel has opened its blobs. Needs a runtime's
     /// context.
-    pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: Keep) -> Arc<Self> {
+    pub(super) fn new(names: FscacheNames, session: Arc<Session>, keep: KeepAlive) -> Arc<Self> {
         let pages = session.image.bootstrap.bytes().len() as u64 / BLOCK_SIZE;
         let bootstrap = KernelFile::new(names.fsid.clone(), pages as u32);
         let mut starting = JoinSet::new();

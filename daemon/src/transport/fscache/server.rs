@@ -17,7 +17,7 @@ use super::mounts::DomainMounts;
 use super::object::{Content, Object};
 use crate::keeper::{Keeper, Kept};
 use crate::sys;
-use lazuli_engine::Ticket;
+use lazuli_engine::SessionHandle;
 use lazuli_engine::cache::Cache;
 use lazuli_engine::cache::kernel::Device;
 
@@ -33,7 +33,7 @@ const FREE_PERCENT_AFTER_CULL: u64 = 7;
 pub struct Note {
     pub key: String,
     /// A bootstrap's note says which session to reopen.
-    pub image: Option<Ticket>,
+    pub image: Option<SessionHandle>,
 }
 
 /// A bound device, and all that the kernel has open through it.
@@ -128,7 +128,7 @@ impl Server {
         content: Content,
     ) -> io::Result<()> {
         let image = match &content {
-            Content::Bootstrap(served) => Some(served.session.ticket.clone()),
+            Content::Bootstrap(served) => Some(served.session.handle.clone()),
             Content::Blob(_) => None,
         };
         let Some(file) = content.file() else { return self.device.opened(request, None) };
@@ -141,7 +141,7 @@ impl Server {
     }
 
     /// Gives the keeper an object. The next daemon reopens `image`.
-    pub fn keep(&self, id: u32, object: &Object, image: Option<Ticket>) {
+    pub fn keep(&self, id: u32, object: &Object, image: Option<SessionHandle>) {
         let note = Note { key: object.key.clone(), image };
         self.keeper.keep(&format!("{OBJECTS}{id}"), Kept::new([object.descriptor.clone()], note));
     }
