@@ -9,7 +9,7 @@ use lazuli_rafs::layout::{BlobEntry, blob_feature};
 use lazuli_rafs::{Bootstrap, ChunkTable};
 
 use crate::blob::Chunk;
-use crate::limits;
+use crate::{limits, listing};
 
 /// Leaves the other half of an image's blobs to its own layers.
 const MAX_BLOBS: usize = limits::BLOBS.most as usize / 2;
@@ -67,10 +67,11 @@ impl Base {
     /// Learns from a [`crate::Part::listing`] the chunks of files that a higher layer replaced, which
     /// a bootstrap leaves out. A rebuilt layer has them again.
     pub fn add_listing(&mut self, listing: &[u8]) {
-        let Some(part) = crate::part::decode(listing) else { return };
-        let is_its = |entry: &BlobEntry| part.blob().is_some_and(|blob| blob.entry.id == entry.id);
+        let Some((_, content)) = listing::read(listing, |_, _| Some(())) else { return };
+        let Some(blob) = content.blob else { return };
+        let is_its = |entry: &BlobEntry| entry.id == blob.entry.id;
         let Some(position) = self.blobs.iter().position(is_its) else { return };
-        for chunk in part.chunks {
+        for chunk in content.chunks {
             if let Entry::Vacant(unknown) = self.positions.entry(chunk.digest) {
                 unknown.insert(self.chunks.len() as u32);
                 self.chunks.push((position as u8, chunk));

@@ -12,27 +12,29 @@ mod error;
 mod folder;
 mod gzip_index;
 pub mod limits;
+mod listing;
 mod part;
+mod tally;
 mod tar;
 mod tree;
 mod unpack;
 pub mod walk;
 mod xattrs;
 
+use std::borrow::Borrow;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use lazuli_rafs::layout::{BLOCK_SIZE, MAX_CHUNK_SIZE};
+use parking_lot::Mutex;
 
 pub use crate::base::Base;
 use crate::blob::Workers;
 pub use crate::blob::{PartWriter, Sink, Storage};
-use crate::entry::Entry;
 pub use crate::error::{Error, Fault};
-use crate::limits::Limit;
 pub use crate::part::{Blob, Part};
+use crate::tally::Tally;
 
 pub const DEFAULT_CHUNK_SIZE: u32 = 256 << 10;
 /// Counts the changes to what a layer is turned into, so that no older part is taken for a new one.
@@ -74,9 +76,7 @@ pub struct Builder {
     base: Arc<Base>,
     workers: Workers,
     batches_in_flight: usize,
-    entries: AtomicU64,
-    metadata_bytes: AtomicU64,
-    chunks: AtomicU64,
+    tally: Mutex<Tally>,
 }
 
 impl Builder {
@@ -96,9 +96,7 @@ impl Builder {
             workers: Workers::start(threads)?,
             // One inflater cannot feed more than this.
             batches_in_flight: (4 * threads).min(32),
-            entries: AtomicU64::new(0),
-            metadata_bytes: AtomicU64::new(0),
-            chunks: AtomicU64::new(0),
+            tally: Mutex::default(),
         })
     }
 
@@ -108,17 +106,20 @@ impl Builder {
     }
 
     /// Merges this builder's parts, lowest first. At most [`limits::BLOBS`] may have a blob.
-    pub fn bootstrap(&self, parts: &[Part]) -> Result<Vec<u8>, Error> {
-        bootstrap::write(parts, &self.base, self.chunk_size, &self.prefetch)
+    /// Parts that are given away are freed before the merge.
+    pub fn bootstrap(
+        &self,
+        parts: impl IntoIterator<Item: Borrow<Part>>,
+    ) -> Result<Vec<u8>, Error> {
+        let parts = parts.into_iter().map(|part| listing::decode(part.borrow().listing()));
+        let parts = parts.collect::<Option<Vec<_>>>().ok_or(Error::Listing)?;
+        bootstrap::write(&parts, &self.base, self.chunk_size, &self.prefetch)
     }
 
-    /// Counts an entry against the image's limits, before any of its content is read.
-    fn count(&self, entry: &Entry) -> Result<(), Fault> {
-        let add = |total: &AtomicU64, amount: u64, limit: Limit| {
-            limit.check(total.fetch_add(amount, Ordering::Relaxed) + amount)
-        };
-        add(&self.entries, 1, limits::ENTRIES)?;
-        add(&self.metadata_bytes, entry.metadata_bytes(), limits::METADATA_BYTES)?;
-        add(&self.chunks, entry.kind.file_size().div_ceil(self.chunk_size.into()), limits::CHUNKS)
+    /// Counts entries against the image's limits, before any of their content is read.
+    fn count(&self, entries: Tally) -> Result<(), Fault> {
+        let mut tally = self.tally.lock();
+        tally.add(entries);
+        tally.check()
     }
 }

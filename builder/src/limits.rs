@@ -20,7 +20,8 @@ const fn limit(most: u64, what: &'static str) -> Limit {
     Limit { most, what }
 }
 
-pub const ENTRIES: Limit = limit(1 << 22, "entries in an image");
+/// Reading twice as many small files would take over 10 s of CPU before they were refused.
+pub const ENTRIES: Limit = limit(1 << 21, "entries in an image");
 /// One short entry can imply a thousand directories, and each costs more memory than a file.
 pub const IMPLIED_DIRECTORIES: Limit = limit(1 << 19, "directories that have no entry");
 pub const METADATA_BYTES: Limit = limit(1 << 28, "bytes of paths and xattrs in an image");

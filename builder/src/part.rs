@@ -1,28 +1,23 @@
 //! What is left of some layers once their data is stored, and its form for a later build to load.
 
-use std::io::{self, Read};
-
 use lazuli_rafs::codec::Digest;
 use lazuli_rafs::layout::{BlobEntry, XATTR_HEADER_SIZE};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::blob::Chunk;
 use crate::entry::{Entry, Kind, clean_path};
 use crate::error::{Error, Fault};
+use crate::listing::{self, Content};
+use crate::tally::Tally;
 use crate::{Builder, limits};
 
-/// Starts a listing, and ends with its version.
-const MAGIC: &[u8] = b"lazuli listing 1\n";
-const MAX_DECODED_SIZE: u64 = 4 << 30;
-
 /// Layers that share a blob. Nothing in a part depends on any other layer.
-#[derive(Debug, Serialize, Deserialize)]
+///
+/// It stays compressed until all layers are known to keep to the image's limits.
+#[derive(Debug)]
 pub struct Part {
-    pub(crate) layers: Vec<Vec<Entry>>,
-    pub(crate) chunks: Vec<Chunk>,
-    /// The chunks of each file in turn.
-    pub(crate) places: Vec<Place>,
+    pub(crate) listing: Box<[u8]>,
+    pub(crate) layer_count: usize,
     pub(crate) blob: Option<Blob>,
 }
 
@@ -57,45 +52,39 @@ impl Part {
     }
 
     pub fn layer_count(&self) -> usize {
-        self.layers.len()
+        self.layer_count
     }
 
     /// All that [`Builder::load`] needs to make this part again.
-    pub fn listing(&self) -> io::Result<Vec<u8>> {
-        let zstd = io::BufWriter::new(zstd::Encoder::new(MAGIC.to_vec(), 3)?);
-        postcard::to_io(self, zstd).map_err(io::Error::other)?.into_inner()?.finish()
+    pub fn listing(&self) -> &[u8] {
+        &self.listing
     }
 }
 
 impl Builder {
     /// Reads a [`Part::listing`] that was made with the same chunk size and base.
-    pub fn load(&self, listing: &[u8]) -> Result<Part, Error> {
-        let part = decode(listing).filter(|part| self.can_merge(part)).ok_or(Error::Listing)?;
-        for entry in part.layers.iter().flatten() {
-            self.count(entry).map_err(|fault| fault.at(&entry.path))?;
-        }
-        Ok(part)
+    ///
+    /// It checks that a bootstrap can be written. Whether that is valid is for its reader to say.
+    pub fn load(&self, listing: Vec<u8>) -> Result<Part, Error> {
+        let mut tally = Tally::default();
+        let read = listing::read(&listing, |_, entry| {
+            tally.add(Tally::of(&entry, self.chunk_size));
+            is_sound(&entry).ok()?.then_some(())
+        });
+        let (layer_count, content) =
+            read.filter(|(_, content)| self.has_chunks(content, tally)).ok_or(Error::Listing)?;
+        self.count(tally)?;
+        Ok(Part { listing: listing.into(), layer_count, blob: content.blob })
     }
 
-    /// Whether a bootstrap can be written. Whether that is a valid one is for its reader to say.
-    fn can_merge(&self, part: &Part) -> bool {
-        let entries = || part.layers.iter().flatten();
-        let chunks = entries().map(|entry| entry.kind.file_size().div_ceil(self.chunk_size.into()));
+    fn has_chunks(&self, content: &Content, entries: Tally) -> bool {
+        let Content { chunks, places, blob } = content;
         let exists = |place: &Place| match *place {
-            Place::Own(position) => part.blob.is_some() && (position as usize) < part.chunks.len(),
+            Place::Own(position) => blob.is_some() && (position as usize) < chunks.len(),
             Place::Base(position) => (position as usize) < self.base.chunks.len(),
         };
-        entries().all(|entry| is_sound(entry).unwrap_or(false))
-            && chunks.fold(0, u64::saturating_add) == part.places.len() as u64
-            && part.places.iter().all(exists)
+        entries.chunks == places.len() as u64 && places.iter().all(exists)
     }
-}
-
-pub(crate) fn decode(listing: &[u8]) -> Option<Part> {
-    let mut decoded = Vec::new();
-    let zstd = zstd::Decoder::with_buffer(listing.strip_prefix(MAGIC)?).ok()?;
-    zstd.take(MAX_DECODED_SIZE).read_to_end(&mut decoded).ok()?;
-    postcard::from_bytes(&decoded).ok()
 }
 
 fn is_sound(entry: &Entry) -> Result<bool, Fault> {

@@ -103,7 +103,7 @@ impl<'a> Tree<'a> {
                 self.nodes[node].attributes = &entry.attributes;
                 node
             }
-            (kind, _) => self.add(Node::new(kind, &entry.attributes, chunks))?,
+            (kind, _) => self.add(Node::new(kind, &entry.attributes, chunks)),
         };
         // Symbolic links among the parents can make a path much longer than the entry spells it.
         let parents_len: usize = parents.iter().map(|(parent, _)| parent.len() + 1).sum();
@@ -168,13 +168,12 @@ impl<'a> Tree<'a> {
     fn add_implied_directory(&mut self) -> Result<NodeId, Fault> {
         self.implied_directories += 1;
         limits::IMPLIED_DIRECTORIES.check(self.implied_directories)?;
-        self.add(Node::new(&Kind::Directory, self.implied, Chunks::default()))
+        Ok(self.add(Node::new(&Kind::Directory, self.implied, Chunks::default())))
     }
 
-    fn add(&mut self, node: Node<'a>) -> Result<NodeId, Fault> {
-        limits::ENTRIES.check(self.nodes.len() as u64)?;
+    fn add(&mut self, node: Node<'a>) -> NodeId {
         self.nodes.push(node);
-        Ok(self.nodes.len() - 1)
+        self.nodes.len() - 1
     }
 
     fn link(&mut self, parent: NodeId, name: &'a [u8], node: NodeId) -> Result<(), Fault> {

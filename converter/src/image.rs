@@ -59,11 +59,11 @@ impl Job<'_> {
         let merged = layers.clone();
         let ((gzip, diff_id), used) = blocking(move || {
             let bootstrap = built.bootstrap(&merged)?;
-            drop(built);
             // Records and bases are input too, so what was made of them is checked.
             let bootstrap = Tree::from_bytes(bootstrap).map_err(Error::Merged)?.bootstrap;
             let used = bootstrap.blobs().iter().map(|blob| blob.id.clone()).collect();
             let (gzip, diff_id) = pack(bootstrap.bytes()).map_err(Error::Pack)?;
+            drop(bootstrap);
             // An image that no node would open is not written.
             with_bootstrap(&gzip, |_| ()).map_err(Error::BootstrapLayer)?;
             Ok(((gzip, diff_id), used))

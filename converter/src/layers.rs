@@ -167,7 +167,7 @@ impl Job<'_> {
                 listed
             }
         };
-        let origin = Origin { fingerprint: group.fingerprint.clone(), listing: listing.descriptor };
+        let origin = Origin { fingerprint: group.fingerprint.clone(), listing };
         Ok((part, History { reused, origin: (group.storage == Storage::Blob).then_some(origin) }))
     }
 
@@ -203,7 +203,7 @@ impl Job<'_> {
         let build = blocking(move || {
             let mut part = builder.part(storage, sink);
             fill(&mut part)?;
-            Listed::new(part.finish()?)
+            Ok(Listed::new(part.finish()?))
         });
         Ok(try_join(self.upload(messages).err_into(), build).await?.1)
     }
@@ -211,8 +211,8 @@ impl Job<'_> {
 
 impl Built {
     /// Merges the parts of these layers.
-    pub fn bootstrap(&self, layers: &[SourceLayer]) -> Result<Vec<u8>, Error> {
-        self.builder.bootstrap(&self.parts).map_err(|error| match error {
+    pub fn bootstrap(self, layers: &[SourceLayer]) -> Result<Vec<u8>, Error> {
+        self.builder.bootstrap(self.parts).map_err(|error| match error {
             lazuli_builder::Error::Merge { layer, source } if layer < layers.len() => {
                 Error::from(*source).in_layer(layers[layer].descriptor.digest())
             }

@@ -45,17 +45,18 @@ impl fmt::Display for Origin {
     }
 }
 
-/// A part whose blob is in the destination, with its listing.
+/// A part whose blob is in the destination, with the descriptor of its listing.
 #[derive(Debug)]
 pub struct Listed {
     pub part: Part,
-    pub listing: Document,
+    pub listing: Descriptor,
 }
 
 impl Listed {
-    pub fn new(part: Part) -> Result<Self, Error> {
-        let listing = Document::new(LISTING_TYPE.into(), part.listing().map_err(Error::Pack)?);
-        Ok(Self { part, listing })
+    pub fn new(part: Part) -> Self {
+        let bytes = part.listing();
+        let listing = Descriptor::new(LISTING_TYPE.into(), bytes.len() as u64, sha256(bytes));
+        Self { part, listing }
     }
 }
 
@@ -121,12 +122,11 @@ impl Job<'_> {
         };
         let bytes = repository.read_blob(&descriptor, MAX_LISTING_SIZE).await?;
         let builder = builder.clone();
-        let listing = bytes.clone();
-        let part = blocking(move || Ok(builder.load(&listing)?)).await?;
+        let part = blocking(move || Ok(builder.load(bytes.into())?)).await?;
         if let Some(blob) = blob_descriptor(&part) {
             self.destination.copy_blob(&blob, repository).await?;
         }
-        Ok(Some(Listed { part, listing: Document { descriptor, bytes } }))
+        Ok(Some(Listed { part, listing: descriptor }))
     }
 
     pub(crate) async fn record(self, tag: &str, listed: &Listed) {
@@ -136,7 +136,7 @@ impl Job<'_> {
         let store = async {
             let (config, listing) = tokio::try_join!(
                 self.put_blob(MediaType::EmptyJSON, Bytes::from_static(b"{}")),
-                self.put_blob(LISTING_TYPE.into(), listed.listing.bytes.clone()),
+                self.put_blob(LISTING_TYPE.into(), Bytes::copy_from_slice(listed.part.listing())),
             )?;
             let layers: Vec<_> =
                 [listing].into_iter().chain(blob_descriptor(&listed.part)).collect();

@@ -12,6 +12,7 @@ use lazuli_smoke::layers::{Item, Layer, Layout, tar};
 use zerocopy::IntoBytes;
 
 use crate::common::{BINARY, Node, layout_of, text, with_bootstrap, with_manifest};
+use crate::times;
 
 /// The daemon that a command starts inherits the caps. So each case has a node of its own.
 fn capped(arguments: &[&str]) -> (bool, String) {
@@ -30,6 +31,13 @@ fn assert_refused(arguments: &[&str], words: &str) {
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
     encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+}
+
+/// A tar of one entry with no end marker, so that more can follow.
+fn without_end(item: Item) -> Vec<u8> {
+    let mut entry = tar([item]);
+    entry.truncate(entry.len() - 1024);
+    entry
 }
 
 #[test]
@@ -59,9 +67,8 @@ fn layers_that_add_up_to_too_much() {
     let long = vec!["d".repeat(255); 15].join("/");
     let through_links =
         [Item::symlink("a", &long), Item::symlink("b", format!("a/{long}")), Item::file("b/f", "")];
-    // The layer is one gzip member, repeated, with no end marker.
-    let mut link = tar([Item::symlink("link", "x".repeat(4000))]);
-    link.truncate(link.len() - 1024);
+    // The layer is one gzip member, repeated.
+    let link = without_end(Item::symlink("link", "x".repeat(4000)));
     let member = Layer::gzip(&link.repeat(100));
     let links = Layer { blob: member.blob.repeat(700), ..member };
     for (layers, words) in [
@@ -76,6 +83,31 @@ fn layers_that_add_up_to_too_much() {
     ] {
         let source = Layout::create(node.new_folder()).add_image("a", &layers);
         assert_refused(&["convert", &source, &format!("oci:{}", text(&node.new_folder()))], words);
+    }
+}
+
+/// Only the long form has a release binary, and a debug one cannot read so many in its time.
+#[test]
+fn too_many_entries() {
+    if times(1, 0) == 0 {
+        return;
+    }
+    let node = Node::new();
+    let path = "usr/share/package/".repeat(5) + "file";
+    let member = Layer::gzip(&without_end(Item::dir(&path)).repeat(10_000));
+    let directories = Layer { blob: member.blob.repeat(210), ..member };
+    // Files cost most if no two have the same content.
+    let mut files = without_end(Item::file(&path, [0; 8])).repeat(300_000);
+    let layers = (0..7_u64).map(|layer| {
+        for (file, number) in files.chunks_mut(1024).zip(layer << 32..) {
+            file[512..520].copy_from_slice(&number.to_le_bytes());
+        }
+        Layer::gzip(&files)
+    });
+    for layers in [vec![directories], layers.collect()] {
+        let source = Layout::create(node.new_folder()).add_image("a", &layers);
+        let destination = format!("oci:{}", text(&node.new_folder()));
+        assert_refused(&["convert", &source, &destination], "2097152 entries");
     }
 }
 

@@ -53,8 +53,8 @@ impl Arrangement {
                 self.pieces.extend(repeat_n((None, Place::Base(position)), piece.count));
                 continue;
             }
-            if let Some(&earlier) = self.pieces.get(task.first_uses.of(piece) as usize) {
-                self.pieces.extend(repeat_n(earlier, piece.count));
+            if let Some(earlier) = task.first_uses.take_earlier(piece) {
+                self.pieces.extend(repeat_n(self.pieces[earlier as usize], piece.count));
                 continue;
             }
             let stored = &batch.data[piece.range.start..][..piece.stored_size];
@@ -66,6 +66,10 @@ impl Arrangement {
             let chunks = self.classes.entry(piece.class).or_default();
             let place = Place::Own(chunks.len() as u32);
             self.pieces.extend(repeat_n((piece.class, place), piece.count));
+            if chunks.len() == chunks.capacity() {
+                // Doubling could leave a hundred megabytes unused.
+                chunks.reserve_exact(chunks.len() / 8 + 64);
+            }
             chunks.push(Chunk {
                 digest: piece.digest,
                 size: piece.range.len() as u32,
@@ -98,7 +102,7 @@ impl Arrangement {
         for spool in self.spools.into_values() {
             append(spool, sink)?;
         }
-        let mut chunks = Vec::new();
+        let mut chunks = Vec::with_capacity(self.classes.values().map(Vec::len).sum());
         let mut starts = BTreeMap::new();
         for (class, members) in self.classes {
             starts.insert(class, chunks.len() as u32);

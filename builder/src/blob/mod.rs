@@ -26,7 +26,9 @@ use crate::error::{Error, Fault};
 use crate::folder::Folder;
 use crate::gzip_index::GzipIndex;
 use crate::limits;
+use crate::listing::{self, Content};
 use crate::part::Part;
+use crate::tally::Tally;
 use crate::tar::TarReader;
 use crate::unpack::Unpacked;
 
@@ -34,6 +36,8 @@ use crate::unpack::Unpacked;
 const SMALL_FILE: u64 = 1 << 20;
 /// Small chunks go to the workers together, up to about this many bytes.
 const BATCH_BYTES: usize = 256 << 10;
+/// The piece of a tiny file takes far more memory than its bytes do.
+const BATCH_PIECES: usize = 2048;
 
 /// Where a blob goes. One without file data is dropped with nothing written.
 pub trait Sink: Write {
@@ -59,7 +63,7 @@ pub enum Storage {
 pub struct PartWriter<'a, S> {
     builder: &'a Builder,
     sink: S,
-    layers: Vec<Vec<Entry>>,
+    listing: listing::Writer,
     filling: Batch,
     in_flight: VecDeque<PendingBatch>,
     next_serial: u32,
@@ -79,7 +83,7 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         Self {
             builder,
             sink,
-            layers: Vec::new(),
+            listing: listing::Writer::new(),
             filling: Batch::default(),
             in_flight: VecDeque::new(),
             next_serial: 0,
@@ -94,7 +98,7 @@ impl<'a, S: Sink> PartWriter<'a, S> {
     pub fn add_tar(&mut self, layer: impl BufRead + Send) -> Result<Digest, Error> {
         let mut gzip_index = GzipIndex::default();
         let index = match self.storage {
-            Storage::Layer { .. } if !self.layers.is_empty() => {
+            Storage::Layer { .. } if self.listing.layer_count() > 0 => {
                 return Err(Fault::Limit(limits::BLOBS).into());
             }
             Storage::Layer { size, .. } => Some((size, &mut gzip_index)),
@@ -115,20 +119,18 @@ impl<'a, S: Sink> PartWriter<'a, S> {
     }
 
     fn add(&mut self, mut source: impl Source) -> Result<(), Error> {
-        let mut entries = Vec::new();
         let mut content_bytes = 0_u64;
         while let Some(entry) = source.next_entry()? {
             let size = entry.kind.file_size();
             content_bytes = content_bytes.saturating_add(size);
             limits::LAYER_BYTES
                 .check(content_bytes)
-                .and_then(|()| self.builder.count(&entry))
+                .and_then(|()| self.builder.count(Tally::of(&entry, self.builder.chunk_size)))
                 .map_err(|fault| fault.at(&entry.path))?;
             self.add_content(&mut source, &entry, size)?;
-            entries.push(entry);
+            self.listing.add(&entry).map_err(Error::Spool)?;
         }
-        entries.shrink_to_fit();
-        self.layers.push(entries);
+        self.listing.end_layer();
         Ok(())
     }
 
@@ -150,7 +152,8 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         let mut offset = 0;
         while offset < size {
             let length = (size - offset).min(chunk_size) as usize;
-            if self.filled() > 0 && self.filled() + length > BATCH_BYTES {
+            let is_full = self.filled() > 0 && self.filled() + length > BATCH_BYTES;
+            if is_full || self.filling.pieces.len() == BATCH_PIECES {
                 self.submit()?;
             }
             let range = self.filled()..self.filled() + length;
@@ -208,7 +211,9 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         while !self.in_flight.is_empty() {
             self.store_oldest()?;
         }
-        let Self { mut sink, layers, arrangement, .. } = self;
+        let Self { mut sink, listing, arrangement, task, .. } = self;
+        // Its digests make room for the blob's tables and the listing.
+        drop(task);
         let in_layer = matches!(self.storage, Storage::Layer { .. });
         let (mut chunks, places) = arrangement.finish(in_layer, &mut sink)?;
         let blob = match self.storage {
@@ -219,6 +224,9 @@ impl<'a, S: Sink> PartWriter<'a, S> {
             }
             _ => Some(trailer::after_chunks(sink, &chunks)),
         };
-        Ok(Part { layers, chunks, places, blob: blob.transpose().map_err(Error::Write)? })
+        let content = Content { chunks, places, blob: blob.transpose().map_err(Error::Write)? };
+        let layer_count = listing.layer_count();
+        let listing = listing.finish(&content).map_err(Error::Spool)?.into();
+        Ok(Part { listing, layer_count, blob: content.blob })
     }
 }

@@ -41,19 +41,34 @@ pub struct Piece {
     pub stored_size: usize,
 }
 
-/// The lowest serial seen so far with each digest.
+/// Finds the pieces that repeat an earlier one.
 ///
 /// Workers race, so a repeat may be compressed in vain. But the first piece always is compressed,
-/// and once all earlier batches are done the map is exact: the blob does not depend on timing.
+/// and a repeat is known once all earlier batches are done: the blob does not depend on timing.
 #[derive(Debug, Default)]
-pub struct FirstUses(Mutex<HashMap<Digest, u32>>);
+pub struct FirstUses {
+    /// The lowest serial seen so far with each digest.
+    firsts: Mutex<HashMap<Digest, u32>>,
+    /// A lower serial for each repeat in flight. Unlike `firsts`, it fits in the CPU's cache.
+    repeats: Mutex<HashMap<u32, u32>>,
+}
 
 impl FirstUses {
-    pub fn of(&self, piece: &Piece) -> u32 {
-        let mut serials = self.0.lock();
-        let first = serials.entry(piece.digest).or_insert(piece.serial);
+    /// Returns whether the piece is the first so far with its digest.
+    fn note(&self, piece: &Piece) -> bool {
+        let mut firsts = self.firsts.lock();
+        let first = firsts.entry(piece.digest).or_insert(piece.serial);
+        let later = piece.serial.max(*first);
         *first = piece.serial.min(*first);
-        *first
+        if later != *first {
+            self.repeats.lock().insert(later, *first);
+        }
+        *first == piece.serial
+    }
+
+    /// The serial of an earlier piece with the same digest. Ask once, after all earlier batches.
+    pub fn take_earlier(&self, piece: &Piece) -> Option<u32> {
+        self.repeats.lock().remove(&piece.serial)
     }
 }
 
@@ -85,8 +100,11 @@ impl Workers {
             let work = move || {
                 let next = || queue.lock().recv();
                 while let Ok((batch, task, done)) = next() {
+                    let processed = process(batch, &task, &mut compressor);
+                    // The part frees the task's memory as soon as it has its last batch.
+                    drop(task);
                     // A layer that has failed no longer waits for its batches.
-                    let _ = done.send(process(batch, &task, &mut compressor));
+                    let _ = done.send(processed);
                 }
             };
             thread::Builder::new().name("compress".into()).spawn(work).map_err(Error::Thread)?;
@@ -113,7 +131,7 @@ fn process(mut batch: Batch, task: &Task, compressor: &mut ChunkCompressor) -> i
         let chunk = &mut batch.data[piece.range.clone()];
         piece.digest = Digester::Blake3.digest(chunk);
         piece.in_base = task.base.as_ref().and_then(|base| base.find(&piece.digest));
-        if piece.in_base.is_none() && task.first_uses.of(piece) == piece.serial && task.compresses {
+        if piece.in_base.is_none() && task.first_uses.note(piece) && task.compresses {
             piece.stored_size = compressor.shrink(chunk)?;
         }
     }

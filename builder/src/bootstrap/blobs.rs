@@ -8,7 +8,8 @@ use zerocopy::FromZeros;
 
 use crate::blob::Chunk;
 use crate::error::Fault;
-use crate::part::{Part, Place};
+use crate::listing::Decoded;
+use crate::part::Place;
 use crate::tree::{Chunks, Node};
 use crate::{Base, limits};
 
@@ -18,7 +19,7 @@ const MAPPING_ALIGNMENT: u64 = 128;
 #[derive(Debug)]
 pub struct BlobTable<'a> {
     pub chunk_size: u32,
-    parts: &'a [Part],
+    parts: &'a [Decoded],
     base: &'a Base,
     /// The blobs that some file uses, each once, with the chunks in use.
     blobs: Vec<(&'a BlobEntry, Vec<&'a Chunk>)>,
@@ -28,7 +29,7 @@ pub struct BlobTable<'a> {
 
 impl<'a> BlobTable<'a> {
     pub fn new<'n>(
-        parts: &'a [Part],
+        parts: &'a [Decoded],
         base: &'a Base,
         nodes: impl Iterator<Item = &'n Node<'n>>,
         chunk_size: u32,
@@ -38,7 +39,7 @@ impl<'a> BlobTable<'a> {
         for node in nodes {
             table.chunks(node.chunks).for_each(|(holder, chunk)| used[holder].push(chunk));
         }
-        let own = parts.iter().map(|part| part.blob().map(|blob| &blob.entry));
+        let own = parts.iter().map(|part| part.content.blob.as_ref().map(|blob| &blob.entry));
         for (entry, chunks) in base.blobs.iter().map(Some).chain(own).zip(used) {
             let position = match entry.filter(|_| !chunks.is_empty()) {
                 Some(entry) => table.add(entry, chunks)?,
@@ -69,7 +70,7 @@ impl<'a> BlobTable<'a> {
         let base = self.base;
         file.places.iter().map(move |place| match *place {
             Place::Own(position) => {
-                (base.blobs.len() + file.part, &parts[file.part].chunks[position as usize])
+                (base.blobs.len() + file.part, &parts[file.part].content.chunks[position as usize])
             }
             Place::Base(position) => {
                 let (blob, chunk) = &base.chunks[position as usize];

@@ -17,8 +17,9 @@ use self::blobs::BlobTable;
 use self::inodes::Inodes;
 use crate::entry::{Attributes, clean_path};
 use crate::error::Error;
+use crate::listing::Decoded;
 use crate::tree::{Chunks, ROOT, Tree};
-use crate::{Base, Part, limits};
+use crate::{Base, limits};
 
 const BLOCK: usize = layout::BLOCK_SIZE as usize;
 const FLAGS: u64 = image_flag::BLAKE3
@@ -27,7 +28,7 @@ const FLAGS: u64 = image_flag::BLAKE3
     | image_flag::NOT_ENCRYPTED;
 
 pub fn write(
-    parts: &[Part],
+    parts: &[Decoded],
     base: &Base,
     chunk_size: u32,
     prefetch: &[PathBuf],
@@ -89,18 +90,21 @@ pub fn write(
     put(&mut image, blobs_at, entries.as_bytes());
     put(&mut image, prefetch_at, prefetch.as_bytes());
     inodes.emit(&mut image, inodes_at, &blobs);
+    // The tree makes room for the records, whose pages are still untouched.
+    drop(inodes);
+    drop(tree);
     blobs.records().fold(chunks_at, |offset, record| put(&mut image, offset, record.as_bytes()));
     Ok(image)
 }
 
 fn merge<'a>(
-    parts: &'a [Part],
+    parts: &'a [Decoded],
     chunk_size: u32,
     implied: &'a Attributes,
 ) -> Result<Tree<'a>, Error> {
     let mut tree = Tree::new(implied);
     for (number, part) in parts.iter().enumerate() {
-        let mut remaining = &part.places[..];
+        let mut remaining = &part.content.places[..];
         for entries in &part.layers {
             let layer = tree.begin_layer();
             for entry in entries {
