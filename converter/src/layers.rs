@@ -66,6 +66,8 @@ impl Job<'_> {
     }
 
     fn builder(self, base: Option<&BaseImage>) -> Result<Arc<Builder>, Error> {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        crate::malloc::map_large_allocations();
         let chunks = base.map(|base| base.chunks.clone()).unwrap_or_default();
         Ok(Builder::new(&self.options.builder, chunks)?.into())
     }

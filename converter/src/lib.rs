@@ -14,6 +14,8 @@ mod export;
 mod image;
 mod index;
 mod layers;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod malloc;
 mod manifest;
 mod optimized;
 mod pack;
