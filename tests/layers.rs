@@ -70,7 +70,7 @@ fn capabilities_and_setuid_take_effect() {
         Item::file("setuid/cat", &cat).mode(0o4755),
     ])]);
     for transport in TRANSPORTS {
-        let mount = node.mount(&image, &["--transport", transport]);
+        let mount = node.mount(&image, &["--transport", transport, "--suid"]);
         let tree = Snapshot::of(&mount.path);
         assert_eq!(
             tree["/capable/cat"].xattrs,
