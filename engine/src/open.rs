@@ -66,8 +66,7 @@ pub struct Engine {
     workers: Workers,
     decoded_frames: Arc<DecodedFrames>,
     clients: Mutex<HashMap<Options, Client>>,
-    /// By registry.
-    schedulers: Mutex<HashMap<String, Arc<Scheduler>>>,
+    scheduler: Arc<Scheduler>,
     images: Mutex<HashMap<ImageKey, ImageSlot>>,
 }
 
@@ -86,7 +85,7 @@ impl Engine {
             workers,
             decoded_frames: Arc::default(),
             clients: Mutex::default(),
-            schedulers: Mutex::default(),
+            scheduler: Scheduler::new(),
             images: Mutex::default(),
         }
     }
@@ -181,7 +180,7 @@ impl Engine {
 
         let is_cold_start = request.prefetch != Prefetch::None && !self.has_seen(&repository);
         let warming = is_cold_start.then(|| {
-            self.scheduler(&request.reference).expect_start();
+            self.scheduler.expect_start(&registry_of(&request.reference));
             tokio::spawn(warm(repository.clone()))
         });
         let manifest = lazuli_image::resolve(
@@ -277,15 +276,14 @@ impl Engine {
         images.entry(key).or_default().clone()
     }
 
-    fn scheduler(&self, image: &Reference) -> Arc<Scheduler> {
-        let registry = image.to_string().split('/').next().unwrap_or_default().to_owned();
-        self.schedulers.lock().entry(registry).or_insert_with(Scheduler::new).clone()
-    }
-
     fn fetcher(&self, request: &OpenRequest, source: Arc<dyn BlobSource>) -> Arc<Fetcher> {
-        let share = self.scheduler(&request.reference).share();
+        let share = self.scheduler.share(&registry_of(&request.reference));
         Fetcher::new(request, source, share, self.workers.clone(), self.cache.budget.clone()).into()
     }
+}
+
+fn registry_of(image: &Reference) -> String {
+    image.to_string().split('/').next().unwrap_or_default().to_owned()
 }
 
 async fn sync_regularly(cache: Arc<Cache>) {

@@ -1,8 +1,9 @@
-//! Shares the link to one registry among its images, and among each image's requests.
+//! Shares the node's link among its images, and among each image's requests.
 //!
-//! The *window* is how many bytes keep the link full and its queue short. Each busy image is
-//! guaranteed a share of it, which is larger the less the image has asked for lately. So a start
-//! passes a long transfer, and no image stops. What one leaves unused, the others may take.
+//! A registry's *window* is how many bytes keep the way to it full and its queue short. Each busy
+//! image is guaranteed a share of its registry's window, which is larger the less the image has
+//! asked for lately. So a start passes a long transfer, and no image stops. What one leaves unused,
+//! the others may take. Images of all registries compete, because they use one network card.
 //! Within an image, requests go in order of [`Priority`].
 //!
 //! A transfer that should have ended long ago is *overdue*. It takes no room from other images, so
@@ -30,7 +31,7 @@ const BULK_WEIGHT: u64 = 8;
 /// A start needs this many round trips to learn what it will fetch, and to ask for it.
 const START_ROUND_TRIPS: u32 = 6;
 
-/// Decides whose request goes next on the link to one registry.
+/// Decides whose request goes next on the link.
 #[derive(Debug)]
 pub struct Scheduler {
     state: Mutex<State>,
@@ -40,7 +41,8 @@ pub struct Scheduler {
 
 #[derive(Debug)]
 struct State {
-    meter: Meter,
+    /// By the name of the registry.
+    meters: BTreeMap<Arc<str>, Meter>,
     accounts: BTreeMap<u64, Account>,
     last_id: u64,
     expected_start: Option<ExpectedStart>,
@@ -58,6 +60,7 @@ struct ExpectedStart {
 #[derive(Debug)]
 struct Account {
     id: u64,
+    registry: Arc<str>,
     queue: BTreeMap<QueueKey, Arc<Notify>>,
     /// By id.
     transfers: BTreeMap<u64, Pending>,
@@ -88,6 +91,7 @@ struct Load {
 pub struct Share {
     scheduler: Arc<Scheduler>,
     id: u64,
+    registry: Arc<str>,
 }
 
 /// A place in an image's queue, which lasts until it is dropped.
@@ -138,29 +142,43 @@ struct Totals {
 }
 
 impl State {
-    fn is_timely(&self, now: Instant) -> impl Fn(&Pending) -> bool + use<> {
-        let overdue = self.meter.overdue_after();
+    fn meter_of(&self, account: &Account) -> &Meter {
+        &self.meters[&account.registry]
+    }
+
+    fn meter_mut(&mut self, registry: &Arc<str>) -> &mut Meter {
+        self.meters.entry(registry.clone()).or_insert_with(|| Meter::new(Instant::now()))
+    }
+
+    /// What all images of a registry have on their way.
+    fn pending_from(&self, registry: &str) -> impl Iterator<Item = &Pending> {
+        let accounts = self.accounts.values().filter(move |account| *account.registry == *registry);
+        accounts.flat_map(|account| account.transfers.values())
+    }
+
+    fn is_timely(&self, account: &Account, now: Instant) -> impl Fn(&Pending) -> bool + use<> {
+        let overdue = self.meter_of(account).overdue_after();
         move |pending| now - pending.began < overdue
     }
 
     /// An image's claim on the window, relative to the others'. An idle one has none.
     fn weight(&self, account: &Account, now: Instant) -> f64 {
-        let is_timely = self.is_timely(now);
+        let is_timely = self.is_timely(account, now);
         let is_queued =
             account.queue.first_key_value().is_some_and(|(key, _)| key.0 < Priority::Fill);
         let is_receiving =
             |pending: &Pending| pending.priority < Priority::Fill && is_timely(pending);
         if is_queued || account.transfers.values().any(is_receiving) {
-            1.0 / (account.usage_at(now) + self.meter.window() as f64)
+            1.0 / (account.usage_at(now) + self.meter_of(account).window() as f64)
         } else {
             0.0
         }
     }
 
     fn totals(&self, now: Instant) -> Totals {
-        let is_timely = self.is_timely(now);
         let mut totals = Totals::default();
         for account in self.accounts.values() {
+            let is_timely = self.is_timely(account, now);
             totals.weight += self.weight(account, now);
             for pending in account.transfers.values().filter(|pending| is_timely(pending)) {
                 let is_fill = pending.priority == Priority::Fill;
@@ -174,7 +192,7 @@ impl State {
 
     /// How many bytes an image may have on their way, if the others have `of_others`.
     fn allowance(&self, account: &Account, totals: &Totals, of_others: u64, now: Instant) -> u64 {
-        let window = self.meter.window();
+        let window = self.meter_of(account).window();
         let share_among = |weight: f64| (window as f64 * self.weight(account, now) / weight) as u64;
         let is_awaited = |start: &ExpectedStart| account.id < start.id && now < start.until;
         let allowance = match self.expected_start.filter(is_awaited) {
@@ -191,8 +209,8 @@ impl State {
         if account.is_held_back(now) {
             return None;
         }
-        let window = self.meter.window();
-        let is_timely = self.is_timely(now);
+        let window = self.meter_of(account).window();
+        let is_timely = self.is_timely(account, now);
         // Less urgent requests take up no room, so they cannot hold a more urgent one back.
         let own = account.load(|pending| pending.priority <= priority);
         if own.requests >= MAX_REQUESTS {
@@ -200,7 +218,7 @@ impl State {
         }
         if priority == Priority::Fill {
             let has_room = totals.urgent.requests == 0 && totals.fill.bytes.max(own.bytes) < window;
-            return has_room.then(|| self.meter.range_size());
+            return has_room.then(|| self.meter_of(account).range_size());
         }
 
         let own_timely =
@@ -218,7 +236,7 @@ impl State {
             Priority::Speculative => own.bytes <= allowance * 2 / 5,
             _ => own.bytes < allowance,
         };
-        let range = self.meter.range_size().min(allowance).max(MIN_RANGE);
+        let range = self.meter_of(account).range_size().min(allowance).max(MIN_RANGE);
         // A guess is smaller, so that the next one may come sooner.
         has_room.then_some(if priority.is_guess() { range / 2 } else { range })
     }
@@ -250,7 +268,7 @@ impl Scheduler {
     pub fn new() -> Arc<Self> {
         let now = Instant::now();
         let state = State {
-            meter: Meter::new(now),
+            meters: BTreeMap::new(),
             accounts: BTreeMap::new(),
             last_id: 0,
             expected_start: None,
@@ -259,19 +277,23 @@ impl Scheduler {
     }
 
     /// Has the images that use the link now leave room for one that is being opened.
-    pub fn expect_start(&self) {
+    pub fn expect_start(&self, registry: &str) {
         let mut state = self.state.lock();
         let id = state.new_id();
-        let until = Instant::now() + state.meter.round_trip() * START_ROUND_TRIPS;
+        let until =
+            Instant::now() + state.meter_mut(&registry.into()).round_trip() * START_ROUND_TRIPS;
         state.expected_start = Some(ExpectedStart { id, until });
     }
 
     /// Opens an account for one more image.
-    pub fn share(self: &Arc<Self>) -> Arc<Share> {
+    pub fn share(self: &Arc<Self>, registry: &str) -> Arc<Share> {
+        let registry: Arc<str> = registry.into();
         let mut state = self.state.lock();
+        state.meter_mut(&registry);
         let id = state.new_id();
         let account = Account {
             id,
+            registry: registry.clone(),
             queue: BTreeMap::new(),
             transfers: BTreeMap::new(),
             usage: 0.0,
@@ -279,7 +301,7 @@ impl Scheduler {
             retry_at: None,
         };
         state.accounts.insert(id, account);
-        Arc::new(Share { scheduler: self.clone(), id })
+        Arc::new(Share { scheduler: self.clone(), id, registry })
     }
 
     /// An image whose requests only fail does not keep the others from filling.
@@ -291,9 +313,9 @@ impl Scheduler {
 }
 
 impl Share {
-    /// Reads from the link's estimates.
+    /// Reads from the estimates for the image's registry.
     pub fn measure<T>(&self, read: impl FnOnce(&Meter) -> T) -> T {
-        read(&self.scheduler.state.lock().meter)
+        read(&self.scheduler.state.lock().meters[&self.registry])
     }
 
     /// Takes a place in the image's queue.
@@ -311,8 +333,8 @@ impl Share {
     pub fn begin(self: &Arc<Self>, priority: Priority, bytes: u64) -> Transfer {
         let now = Instant::now();
         let mut state = self.scheduler.state.lock();
-        if state.accounts.values().all(|account| account.transfers.is_empty()) {
-            state.meter.resume(now);
+        if state.pending_from(&self.registry).next().is_none() {
+            state.meter_mut(&self.registry).resume(now);
         }
         let id = state.new_id();
         let account = state.account(self.id);
@@ -373,7 +395,7 @@ impl QueuePlace {
         }
         let now = Instant::now();
         let retry_at = account.retry_at.filter(|_| account.is_held_back(now));
-        let look_again = retry_at.unwrap_or(now + state.meter.overdue_after() / 4);
+        let look_again = retry_at.unwrap_or(now + state.meter_of(account).overdue_after() / 4);
         state.admit(account, &state.totals(now), now).ok_or(Some(look_again))
     }
 }
@@ -390,7 +412,8 @@ impl Drop for QueuePlace {
 impl Transfer {
     /// Says that the head of the answer has arrived.
     pub fn answered(&self) {
-        self.share.scheduler.state.lock().meter.answered(self.began.elapsed());
+        let mut state = self.share.scheduler.state.lock();
+        state.meter_mut(&self.share.registry).answered(self.began.elapsed());
     }
 
     pub fn received(&self, bytes: u64) {
@@ -401,8 +424,9 @@ impl Transfer {
         if let Some(pending) = account.transfers.get_mut(&self.id) {
             pending.bytes = pending.bytes.saturating_sub(bytes);
         }
-        let pending = state.accounts.values().map(|account| account.load(|_| true).bytes).sum();
-        state.meter.received(bytes, pending, now);
+        let registry = &self.share.registry;
+        let pending = state.pending_from(registry).map(|pending| pending.bytes).sum();
+        state.meter_mut(registry).received(bytes, pending, now);
         state.wake_admitted();
     }
 }
@@ -429,7 +453,7 @@ mod tests {
 
     #[test]
     fn urgent_work_passes_a_window_full_of_guesses() {
-        let image = Scheduler::new().share();
+        let image = Scheduler::new().share("registry");
         let guesses = image.begin(Priority::Nearby, image.measure(Meter::window));
         let nearby = image.enqueue(Priority::Nearby);
         let startup = image.enqueue(Priority::Startup);
@@ -443,8 +467,8 @@ mod tests {
     #[test]
     fn fill_waits_for_every_images_readers() {
         let link = Scheduler::new();
-        let demand = link.share().begin(Priority::Demand, 1);
-        let fill = link.share().enqueue(Priority::Fill);
+        let demand = link.share("registry").begin(Priority::Demand, 1);
+        let fill = link.share("other").enqueue(Priority::Fill);
         assert!(!has_turn(&fill));
         drop(demand);
         assert!(has_turn(&fill));
@@ -453,18 +477,18 @@ mod tests {
     #[test]
     fn a_bulk_read_makes_room_for_a_start_that_has_asked_for_nothing_yet() {
         let link = Scheduler::new();
-        let bulk = link.share();
+        let bulk = link.share("registry");
         let _half_window = bulk.begin(Priority::ReadAhead, bulk.measure(Meter::window) / 2);
         let read_ahead = bulk.enqueue(Priority::ReadAhead);
         assert!(has_turn(&read_ahead));
-        link.expect_start();
+        link.expect_start("other");
         assert!(!has_turn(&read_ahead));
     }
 
     #[test]
     fn a_start_passes_a_bulk_read_which_still_goes_on() {
         let link = Scheduler::new();
-        let [bulk, start] = [(); 2].map(|()| link.share());
+        let [bulk, start] = [(); 2].map(|()| link.share("registry"));
         let window = bulk.measure(Meter::window);
         let full_window = bulk.begin(Priority::ReadAhead, window);
         let guess = start.enqueue(Priority::Nearby);

@@ -48,7 +48,7 @@ pub enum Fault {
 pub struct SimRegistry {
     host: String,
     profile: Profile,
-    free_at: Mutex<Instant>,
+    free_at: Arc<Mutex<Instant>>,
 }
 
 type Faults = Box<dyn FnMut() -> Option<Fault> + Send>;
@@ -65,7 +65,12 @@ pub struct SimRepository {
 
 impl SimRegistry {
     pub fn new(host: &str, profile: Profile) -> Arc<Self> {
-        Arc::new(Self { host: host.into(), profile, free_at: Mutex::new(Instant::now()) })
+        Arc::new(Self { host: host.into(), profile, free_at: Mutex::new(Instant::now()).into() })
+    }
+
+    /// Another registry behind the same link.
+    pub fn neighbour(&self, host: &str) -> Arc<Self> {
+        Arc::new(Self { host: host.into(), profile: self.profile, free_at: self.free_at.clone() })
     }
 
     pub fn push(self: &Arc<Self>, name: &str, image: &SimImage) -> Arc<SimRepository> {

@@ -69,11 +69,14 @@ fn a_start_passes_another_images_long_read_or_pack_which_still_ends() {
     let alone = on_new_node(LINK, async |node, registry| {
         small.start(node, &registry.push("small", &small.image)).await
     });
-    for is_packed in [false, true] {
+    for (is_packed, host) in [(false, "registry.test"), (true, "registry.test"), (false, "b.test")]
+    {
         let large = OneFile::new(2, 60 * MB, is_packed);
         let (long, beside) = on_new_node(LINK, async |node, registry| {
-            let repositories = [("large", &large), ("small", &small)]
-                .map(|(name, one)| registry.push(name, &one.image));
+            let repositories = [
+                registry.neighbour(host).push("large", &large.image),
+                registry.push("small", &small.image),
+            ];
             let later = async {
                 sleep(Duration::from_secs(3)).await;
                 small.start(node, &repositories[1]).await
@@ -96,6 +99,25 @@ fn packed_images_that_start_together_keep_the_link_full_and_share_it() {
     });
     let download = 40e6 / LINK.total_rate;
     assert!(times.iter().all(|time| (0.4 * download..1.1 * download).contains(time)), "{times:?}");
+}
+
+#[test]
+fn a_slow_registry_does_not_slow_the_link_to_a_fast_one() {
+    let fast = OneFile::new(1, 40 * MB, false);
+    let slow = OneFile::new(2, 10 * MB, false);
+    let alone = on_new_node(LINK, async |node, registry| {
+        fast.start(node, &registry.push("fast", &fast.image)).await
+    });
+    let (beside, _) = on_new_node(LINK, async |node, registry| {
+        let far = SimRegistry::new("far.test", Profile { total_rate: 1e6, ..LINK });
+        let repositories = [registry.push("fast", &fast.image), far.push("slow", &slow.image)];
+        let later = async {
+            sleep(Duration::from_secs(3)).await;
+            fast.start(node, &repositories[0]).await
+        };
+        tokio::join!(later, slow.start(node, &repositories[1]))
+    });
+    assert!(beside.as_secs_f64() < 1.2 * alone.as_secs_f64(), "{beside:?} against {alone:?}");
 }
 
 #[test]
