@@ -37,7 +37,9 @@ impl Claim {
 }
 
 /// The claims in a file of the cache, in ascending order and without overlap.
-#[derive(Debug, Clone, Default)]
+///
+/// It maps the file, so it is held only briefly: a mapped file that is cut kills its reader.
+#[derive(Debug, Default)]
 pub struct RecordedClaims(Bytes);
 
 impl RecordedClaims {
@@ -83,10 +85,14 @@ pub fn sorted(mut claims: Vec<Claim>) -> Vec<Claim> {
     claims
 }
 
-pub fn write(claims: impl Iterator<Item = Claim>, out: impl Write) -> io::Result<()> {
+/// Writes claims, or any other small records.
+pub fn write(
+    records: impl Iterator<Item = impl IntoBytes + Immutable>,
+    out: impl Write,
+) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(WRITE_BUFFER_SIZE, out);
-    for claim in claims {
-        out.write_all(claim.as_bytes())?;
+    for record in records {
+        out.write_all(record.as_bytes())?;
     }
     out.flush()
 }

@@ -1,7 +1,12 @@
 //! A set of page numbers that threads share without a lock.
+//!
+//! An image may claim a blob of terabytes and use one page of it. So a word is written only when it
+//! changes, and the words that stay zero take no memory.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use zerocopy::FromZeros;
 
 #[derive(Debug)]
 pub struct PageSet {
@@ -23,7 +28,8 @@ fn masks(pages: Range<u32>) -> impl Iterator<Item = (usize, u64)> {
 impl PageSet {
     /// An empty set for numbers below `pages`.
     pub fn new(pages: u32) -> Self {
-        Self { words: (0..pages.div_ceil(64)).map(|_| AtomicU64::new(0)).collect() }
+        let words = <[AtomicU64]>::new_box_zeroed_with_elems(pages.div_ceil(64) as usize);
+        Self { words: words.expect("a set takes at most 512 MiB of address space") }
     }
 
     /// Returns whether any of them was new.
@@ -35,7 +41,9 @@ impl PageSet {
 
     pub fn remove(&self, pages: Range<u32>) {
         for (word, mask) in masks(pages) {
-            self.words[word].fetch_and(!mask, Ordering::AcqRel);
+            if self.words[word].load(Ordering::Acquire) & mask != 0 {
+                self.words[word].fetch_and(!mask, Ordering::AcqRel);
+            }
         }
     }
 
@@ -51,7 +59,9 @@ impl PageSet {
 
     pub fn replace(&self, words: impl IntoIterator<Item = u64>) {
         for (word, value) in self.words.iter().zip(words) {
-            word.store(value, Ordering::Release);
+            if word.load(Ordering::Acquire) != value {
+                word.store(value, Ordering::Release);
+            }
         }
     }
 
@@ -61,6 +71,10 @@ impl PageSet {
             .zip(other.words())
             .map(|(ours, theirs)| u64::from((ours & !theirs).count_ones()))
             .sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.words().all(|word| word == 0)
     }
 
     pub fn count(&self) -> u64 {

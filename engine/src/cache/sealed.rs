@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -25,7 +25,12 @@ impl Write for Writer {
         if self.hasher.count() + size > MAX_IN_RESERVE && Disk::of(self.file.path()).room() < size {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        self.file.as_file().write_all(bytes)?;
+        if bytes.iter().all(|&byte| byte == 0) {
+            // A hole reads the same and takes no room, and the seal ends the file after it.
+            self.file.seek_relative(size.cast_signed())?;
+        } else {
+            self.file.as_file().write_all(bytes)?;
+        }
         self.hasher.update(bytes);
         Ok(bytes.len())
     }
@@ -56,11 +61,20 @@ pub fn write(
     Ok(sys::map_immutable(&file)?.slice(..writer.hasher.count() as usize))
 }
 
-/// A file that is missing or damaged gives `None`.
+/// A file that is missing, damaged or unreadable gives `None`.
 pub fn read(path: &Path) -> Option<Bytes> {
-    let mut content = sys::map_immutable(&File::open(path).ok()?).ok()?;
-    let seal = content.split_off(content.len().checked_sub(blake3::OUT_LEN)?);
-    (blake3::hash(&content) == *seal).then_some(content)
+    try_read(path).ok()?
+}
+
+/// Gives `None` only if the file is missing or damaged.
+pub fn try_read(path: &Path) -> io::Result<Option<Bytes>> {
+    let mut content = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        file => sys::map_immutable(&file?)?,
+    };
+    let Some(size) = content.len().checked_sub(blake3::OUT_LEN) else { return Ok(None) };
+    let seal = content.split_off(size);
+    Ok((blake3::hash(&content) == *seal).then_some(content))
 }
 
 /// Removes what a killed writer left.

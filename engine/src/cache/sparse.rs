@@ -5,21 +5,24 @@
 //!
 //! A hole reads as zeros. So the data file keeps its full length from its creation on, and one
 //! that has any other length was cut by somebody else. It is then replaced, and never written again.
+//! So is one whose state was damaged, because nothing says any more what its pages hold.
 //!
 //! Locks are taken in this order: `syncing`, `data`, `claims`.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
 use lazuli_rafs::{Chunk, ChunkTable};
 use parking_lot::{Mutex, RwLock};
+use zerocopy::FromBytes;
 use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::claims::{self, Claim, RecordedClaims};
 use super::journal::{self, Journal};
@@ -39,12 +42,12 @@ pub struct SparseFile {
     data: RwLock<Arc<DataFile>>,
     claims: Mutex<Claims>,
     syncing: Mutex<()>,
+    is_state_lost: AtomicBool,
 }
 
-/// Everything that a newly opened image must agree with.
+/// What a newly opened image must agree with, besides the state file.
 #[derive(Debug)]
 struct Claims {
-    synced: RecordedClaims,
     journal: Journal,
     /// The tables of open images, which may yet write their chunks.
     open: Vec<Weak<ChunkTable>>,
@@ -64,17 +67,14 @@ pub fn records_of(path: &Path) -> [PathBuf; 2] {
 impl SparseFile {
     /// Believes only what a whole state file and this boot's journal list.
     pub fn open(path: &Path, pages: u32) -> io::Result<Self> {
-        let (data, synced) = match reopen(path, pages) {
-            Some(found) => found,
-            None => (create(path, pages)?, RecordedClaims::default()),
-        };
+        let data = reopen(path, pages).map_or_else(|| create(path, pages), Ok)?;
         let ready = PageSet::new(pages);
         ready.replace(data.durable.words());
         let journal = Journal::open(path, pages);
         for claim in &journal.claims {
             ready.insert(claim.pages());
         }
-        let claims = Claims { synced, journal, open: Vec::new(), is_state_stale: false };
+        let claims = Claims { journal, open: Vec::new(), is_state_stale: false };
         Ok(Self {
             path: path.into(),
             pages,
@@ -82,33 +82,62 @@ impl SparseFile {
             data: RwLock::new(data.into()),
             claims: Mutex::new(claims),
             syncing: Mutex::new(()),
+            is_state_lost: AtomicBool::new(false),
         })
     }
 
-    /// Makes sure that `data` was not cut.
-    fn check_length(&self, data: &DataFile) -> io::Result<()> {
-        if has_pages(&data.file, self.pages) {
+    /// Makes sure that neither `data` nor its state was cut.
+    fn check_whole(&self, data: &DataFile) -> io::Result<()> {
+        if has_pages(&data.file, self.pages) && !self.is_state_lost.load(Relaxed) {
             return Ok(());
         }
-        Err(io::Error::other(format!("{} was cut short", self.path.display())))
+        Err(io::Error::other(format!("{} or its state was cut short", self.path.display())))
+    }
+
+    /// Reads the claims on the durable pages.
+    fn synced_claims(&self, data: &DataFile) -> io::Result<RecordedClaims> {
+        if data.durable.is_empty() {
+            return Ok(RecordedClaims::default());
+        }
+        let state = sealed::try_read(&state_path(&self.path))?;
+        let Some((_, claims)) = state.as_ref().and_then(|state| split_state(state, self.pages))
+        else {
+            self.is_state_lost.store(true, Relaxed);
+            return Err(io::Error::other("its state file is damaged"));
+        };
+        Ok(claims)
     }
 
     fn write_state(&self, data: &DataFile, new: Vec<Claim>) -> io::Result<()> {
+        let synced = self.synced_claims(data)?;
         let durable = PageSet::new(self.pages);
         durable.replace(data.durable.words());
         for claim in &new {
             durable.insert(claim.pages());
         }
-        let bitmap: Vec<U64> = durable.words().map(U64::new).collect();
-        let synced = self.claims.lock().synced.clone();
-        let state = sealed::write(&state_path(&self.path), true, |writer| {
-            writer.write_all(bitmap.as_bytes())?;
+        sealed::write(&state_path(&self.path), true, |writer| {
+            claims::write(durable.words().map(U64::new), &mut *writer)?;
             claims::write(claims::merge(synced.iter(), claims::sorted(new).into_iter()), writer)
         })?;
         data.durable.replace(durable.words());
-        let recorded = state.slice(bitmap.as_bytes().len()..);
-        self.claims.lock().synced = RecordedClaims::parse(recorded).unwrap_or_default();
         Ok(())
+    }
+
+    fn try_admit(&self, table: &Arc<ChunkTable>) -> io::Result<bool> {
+        self.replace_if_cut();
+        let data = self.data.read();
+        let mut known = self.claims.lock();
+        known.open.retain(|other| other.strong_count() > 0);
+        let new = || claims::of_table(table);
+        let unsynced = claims::sorted(known.journal.claims.clone());
+        let mut open = known.open.iter().filter_map(Weak::upgrade);
+        let agrees = claims::agree(self.synced_claims(&data)?.iter(), new())
+            && claims::agree(unsynced.into_iter(), new())
+            && open.all(|other| claims::agree(claims::of_table(&other), new()));
+        if agrees {
+            known.open.push(Arc::downgrade(table));
+        }
+        Ok(agrees)
     }
 }
 
@@ -118,24 +147,13 @@ impl Medium for SparseFile {
     }
 
     fn admit(&self, table: &Arc<ChunkTable>) -> io::Result<bool> {
-        self.replace_if_cut();
-        let mut known = self.claims.lock();
-        known.open.retain(|other| other.strong_count() > 0);
-        let new = || claims::of_table(table);
-        let unsynced = claims::sorted(known.journal.claims.clone());
-        let mut open = known.open.iter().filter_map(Weak::upgrade);
-        let agrees = claims::agree(known.synced.iter(), new())
-            && claims::agree(unsynced.into_iter(), new())
-            && open.all(|other| claims::agree(claims::of_table(&other), new()));
-        if agrees {
-            known.open.push(Arc::downgrade(table));
-        }
-        Ok(agrees)
+        // The first try may find the state damaged, and the second then replaces the file.
+        self.try_admit(table).or_else(|_| self.try_admit(table))
     }
 
     fn write(&self, chunk: &Chunk, bytes: &[u8], _may_be_read_back: bool) -> io::Result<()> {
         let data = self.data.read();
-        self.check_length(&data)?;
+        self.check_whole(&data)?;
         // Whole pages, so that the kernel need not read the last one first.
         let padding = bytes.len().next_multiple_of(BLOCK_SIZE as usize) - bytes.len();
         let padding = &[0; BLOCK_SIZE as usize][..padding];
@@ -169,30 +187,31 @@ impl Medium for SparseFile {
             return Err(io::Error::other(format!("{} lost these pages", self.path.display())));
         }
         data.file.read_exact_at(buffer, offset)?;
-        self.check_length(&data)
+        self.check_whole(&data)
     }
 
     fn replace_if_cut(&self) {
-        if self.check_length(&self.data.read()).is_ok() {
+        if self.check_whole(&self.data.read()).is_ok() {
             return;
         }
         let _syncing = self.syncing.lock();
         let mut data = self.data.write();
-        let Err(cause) = self.check_length(&data) else { return };
+        let Err(cause) = self.check_whole(&data) else { return };
         self.ready.remove(0..self.pages);
         data.durable.remove(0..self.pages);
         let Ok(new) = create(&self.path, self.pages) else { return };
         tracing::warn!("{cause}, so its content is fetched again");
         *data = new.into();
-        let mut known = self.claims.lock();
-        known.synced = RecordedClaims::default();
-        known.journal = Journal::open(&self.path, self.pages);
+        self.is_state_lost.store(false, Relaxed);
+        self.claims.lock().journal = Journal::open(&self.path, self.pages);
     }
 
-    fn stored_claims(&self) -> Vec<Claim> {
+    fn stored_claims(&self) -> io::Result<Vec<Claim>> {
+        let data = self.data.read();
         let known = self.claims.lock();
-        let all = known.synced.iter().chain(known.journal.claims.iter().copied());
-        all.filter(|claim| self.ready.contains(claim.pages())).collect()
+        let synced = self.synced_claims(&data)?;
+        let all = synced.iter().chain(known.journal.claims.iter().copied());
+        Ok(all.filter(|claim| self.ready.contains(claim.pages())).collect())
     }
 
     fn discard(&self, pages: Range<u32>) {
@@ -213,6 +232,7 @@ impl Medium for SparseFile {
 
     /// Syncs the data, and only then records it.
     fn sync(&self) -> io::Result<()> {
+        self.replace_if_cut();
         let _syncing = self.syncing.lock();
         if !self.is_dirty() {
             return Ok(());
@@ -247,7 +267,7 @@ fn has_pages(file: &File, pages: u32) -> bool {
 }
 
 /// Gives `None` if the data file or its state is damaged. One that was never synced has no state.
-fn reopen(path: &Path, pages: u32) -> Option<(DataFile, RecordedClaims)> {
+fn reopen(path: &Path, pages: u32) -> Option<DataFile> {
     let file = File::options().read(true).write(true).open(path).ok()?;
     if !has_pages(&file, pages) {
         return None;
@@ -255,13 +275,18 @@ fn reopen(path: &Path, pages: u32) -> Option<(DataFile, RecordedClaims)> {
     let data = DataFile { file, durable: PageSet::new(pages) };
     if !state_path(path).exists() {
         let has_journal = !Journal::open(path, pages).claims.is_empty();
-        return has_journal.then_some((data, RecordedClaims::default()));
+        return has_journal.then_some(data);
     }
     let state = sealed::read(&state_path(path))?;
-    let words = pages.div_ceil(64) as usize;
-    let (bitmap, _) = <[U64]>::ref_from_prefix_with_elems(&state, words).ok()?;
+    let (bitmap, _) = split_state(&state, pages)?;
     data.durable.replace(bitmap.iter().map(|word| word.get()));
-    Some((data, RecordedClaims::parse(state.slice(size_of_val(bitmap)..))?))
+    Some(data)
+}
+
+fn split_state(state: &Bytes, pages: u32) -> Option<(&[U64], RecordedClaims)> {
+    let words = pages.div_ceil(64) as usize;
+    let (bitmap, _) = <[U64]>::ref_from_prefix_with_elems(state, words).ok()?;
+    Some((bitmap, RecordedClaims::parse(state.slice(size_of_val(bitmap)..))?))
 }
 
 /// Unlinks the file and its records.
@@ -287,6 +312,9 @@ fn create(path: &Path, pages: u32) -> io::Result<DataFile> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::os::unix::fs::MetadataExt;
+
     use lazuli_rafs::Frame;
     use lazuli_rafs::codec::Compressor;
 
@@ -352,6 +380,31 @@ mod tests {
                 assert_eq!(ready_after_reopening(&path), [0u32; 0]);
             }
         }
+    }
+
+    #[test]
+    fn a_state_that_is_cut_while_it_is_open_empties_the_store() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("blob");
+        let file = with_a_synced_and_an_unsynced_page(&path);
+        open_for_writing(&state_path(&path)).set_len(0).unwrap();
+        assert!(file.sync().is_err());
+        file.sync().unwrap();
+        assert!(file.ready.is_empty());
+        write(&file, 3, b"last").unwrap();
+        file.sync().unwrap();
+        assert_eq!(ready_after_reopening(&path), [3]);
+    }
+
+    #[test]
+    fn the_state_of_a_huge_and_empty_blob_takes_little_room() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("blob");
+        let file = SparseFile::open(&path, 1 << 26).unwrap();
+        write(&file, 1, b"all there is").unwrap();
+        file.sync().unwrap();
+        assert!(state_path(&path).metadata().unwrap().blocks() * 512 < 1 << 20);
+        assert_eq!(SparseFile::open(&path, 1 << 26).unwrap().ready.count(), 1);
     }
 
     #[test]

@@ -73,8 +73,8 @@ pub trait Medium: Debug + Send + Sync {
     fn replace_if_cut(&self) {}
 
     /// The claims on the ready pages that can be read back.
-    fn stored_claims(&self) -> Vec<Claim> {
-        Vec::new()
+    fn stored_claims(&self) -> io::Result<Vec<Claim>> {
+        Ok(Vec::new())
     }
 
     /// Forgets a chunk that proved damaged.

@@ -53,7 +53,7 @@ impl Cache {
         let Some(store) = self.existing_store(path)? else { return Ok(0) };
         let mut buffer = Vec::new();
         let mut damaged = 0;
-        for claim in &store.stored_claims() {
+        for claim in &store.stored_claims().map_err(at(path))? {
             buffer.resize(claim.size.get() as usize, 0);
             let read =
                 store.read_exact_at(&mut buffer, u64::from(claim.pages().start) * BLOCK_SIZE);

@@ -23,8 +23,8 @@ const KEY_LEN: usize = 64;
 pub struct KernelStore {
     record: PathBuf,
     file: Arc<KernelFile>,
-    /// Missing until the record is first written.
-    claims: Mutex<Option<RecordedClaims>>,
+    /// Locked while the record is compared and written.
+    has_record: Mutex<bool>,
     recent: Arc<Recent>,
 }
 
@@ -38,16 +38,16 @@ pub fn read_record(path: &Path) -> Option<(String, RecordedClaims)> {
 impl KernelStore {
     /// A new record has a new key, so no file outlives the claims on it.
     pub fn open(record: &Path, pages: u32, recent: Arc<Recent>) -> io::Result<Self> {
-        let (key, claims) = match read_record(record) {
-            Some((key, claims)) => (key, Some(claims)),
+        let (key, has_record) = match read_record(record) {
+            Some((key, _)) => (key, true),
             None => {
                 let random = std::fs::read(RANDOM_ID)?;
                 let name = [record.as_os_str().as_encoded_bytes(), &random].concat();
-                (blake3::hash(&name).to_hex().to_string(), None)
+                (blake3::hash(&name).to_hex().to_string(), false)
             }
         };
         let file = KernelFile::new(key, pages);
-        Ok(Self { record: record.into(), file, claims: Mutex::new(claims), recent })
+        Ok(Self { record: record.into(), file, has_record: Mutex::new(has_record), recent })
     }
 }
 
@@ -59,18 +59,23 @@ impl Medium for KernelStore {
     /// The kernel's file outlives a killed daemon, so the claims are written before the data.
     /// They need no sync: the folder's mark is durable, and after a power cut it discards both.
     fn admit(&self, table: &Arc<ChunkTable>) -> io::Result<bool> {
-        let mut recorded = self.claims.lock();
-        let known = recorded.clone().unwrap_or_default();
+        let mut has_record = self.has_record.lock();
+        let known = match read_record(&self.record) {
+            _ if !*has_record => RecordedClaims::default(),
+            Some((_, claims)) => claims,
+            // Nothing says any more what the file holds.
+            None => return Ok(false),
+        };
         if !claims::agree(known.iter(), claims::of_table(table)) {
             return Ok(false);
         }
         let merged = || claims::merge(known.iter(), claims::of_table(table));
-        if recorded.is_none() || merged().count() > known.iter().len() {
-            let record = sealed::write(&self.record, false, |writer| {
+        if !*has_record || merged().count() > known.iter().len() {
+            sealed::write(&self.record, false, |writer| {
                 writer.write_all(self.file.key.as_bytes())?;
                 claims::write(merged(), writer)
             })?;
-            *recorded = RecordedClaims::parse(record.slice(KEY_LEN..));
+            *has_record = true;
         }
         Ok(true)
     }
