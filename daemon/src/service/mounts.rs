@@ -17,6 +17,8 @@ use lazuli_protocol::{Counters, Mount, MountStatus, Traffic};
 pub struct Mounts {
     cache: Arc<Cache>,
     entries: Mutex<Vec<ListedMount>>,
+    /// The devices of sessions that outlive their place in the list, as under a bind mount.
+    unlisted: Mutex<Vec<(u64, Weak<Session>, String)>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,7 +57,7 @@ impl ListedMount {
 impl Mounts {
     /// Makes an empty list, which [`Self::load`] fills.
     pub fn new(cache: Arc<Cache>) -> Self {
-        Self { cache, entries: Mutex::default() }
+        Self { cache, entries: Mutex::default(), unlisted: Mutex::default() }
     }
 
     /// Lists the mounts of earlier daemons. Those with the session ids of `reopening` will be served.
@@ -81,9 +83,14 @@ impl Mounts {
 
     /// The `MAJOR:MINOR` of the mount of the session with this id.
     pub fn device_of(&self, id: u64) -> Option<String> {
-        let entries = self.entries.lock();
-        let entry = entries.iter().find(|entry| entry.session_id == id)?;
-        Some(entry.status.mount.device.clone())
+        if let Some(entry) = self.entries.lock().iter().find(|entry| entry.session_id == id) {
+            return Some(entry.status.mount.device.clone());
+        }
+        let unlisted = self.unlisted.lock();
+        unlisted
+            .iter()
+            .find(|(session_id, ..)| *session_id == id)
+            .map(|(.., device)| device.clone())
     }
 
     /// Lists a new mount, and stores it for later daemons.
@@ -143,13 +150,16 @@ impl Mounts {
     }
 
     fn retain(&self, keep: impl Fn(&Mount, bool) -> bool) {
+        let mut unlisted = self.unlisted.lock();
         for gone in self
             .entries
             .lock()
             .extract_if(.., |entry| !keep(&entry.status.mount, entry.is_served()))
         {
             self.cache.remove(MetadataKind::Mounts, &gone.status.mount.device);
+            unlisted.push((gone.session_id, gone.session, gone.status.mount.device));
         }
+        unlisted.retain(|(_, session, _)| session.strong_count() > 0);
     }
 }
 

@@ -75,7 +75,7 @@ impl AbandonedReads {
         }
         // The kernel does not say which EROFS is being unmounted, but it is in no table any more.
         let Some(mounted) = &threads.mounted_during_unmount else { return false };
-        self.mounts.device_of(session).is_none_or(|device| !mounted.contains(&device))
+        self.mounts.device_of(session).is_some_and(|device| !mounted.contains(&device))
     }
 
     async fn scan(&self) -> Arc<BlockedThreads> {
