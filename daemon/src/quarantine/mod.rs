@@ -10,7 +10,7 @@
 //!
 //! The record is the file `quarantine` in the cache folder, since a daemon without mounts has no
 //! keeper. Its first byte says how the daemon ended, and JSON follows. It is never synced, and a
-//! damaged one counts as empty.
+//! damaged one counts as empty, as does one of another version.
 
 mod cause;
 mod search;
@@ -31,6 +31,7 @@ use self::cause::{Ending, OomKills};
 use self::search::{Life, Search, Step};
 
 const FILE_NAME: &str = "quarantine";
+const VERSION: u32 = 1;
 /// After this long an image gets another chance, as the daemon or its limits may have changed.
 const SET_ASIDE_TIME: Duration = Duration::from_secs(600);
 const MAX_POSTPONEMENTS: usize = 3;
@@ -38,6 +39,7 @@ const MAX_POSTPONEMENTS: usize = 3;
 /// Times count from the Unix epoch.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Record {
+    version: u32,
     life: Life,
     /// The count when the last image was admitted.
     oom_kills: OomKills,
@@ -68,7 +70,8 @@ impl Quarantine {
         let mut stored = BufReader::new(&file);
         let ending = Ending::read(&mut stored);
         let mut json = serde_json::Deserializer::from_reader(stored);
-        let mut record = Record::deserialize(&mut json).unwrap_or_default();
+        let stored = Record::deserialize(&mut json).ok().filter(|record| record.version == VERSION);
+        let mut record = stored.unwrap_or_else(|| Record { version: VERSION, ..Record::default() });
         let search = record.search.take();
         if let Some(cause) = ending.fault(&record.oom_kills) {
             tracing::warn!("the last daemon {cause}");
