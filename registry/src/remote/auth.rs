@@ -213,7 +213,10 @@ async fn fetch_token(
         serde_json::from_slice(&response.bytes(MAX_TOKEN_SIZE).await?).unwrap_or_default();
     let token = answer.token.filter(|token| !token.is_empty()).or(answer.access_token);
     let header = token.and_then(|token| secret_header(format!("Bearer {token}")));
-    let header = header.ok_or_else(|| response.violation("its token service sent no token"))?;
+    let header = header.ok_or_else(|| Error::Credentials {
+        from: format!("the token service of {}", host.name),
+        problem: "it sent no token".into(),
+    })?;
     let lifetime =
         answer.expires_in.and_then(|seconds| seconds.as_u64()).filter(|&seconds| seconds > 0);
     Ok((header, Duration::from_secs(lifetime.unwrap_or(DEFAULT_LIFETIME).min(MAX_LIFETIME))))

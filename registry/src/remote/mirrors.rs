@@ -23,7 +23,7 @@ const SHARE_OF_DEADLINE: u32 = 10;
 #[derive(Default)]
 pub(super) struct Rests {
     ends: Mutex<HashMap<Option<String>, Instant>>,
-    /// Whether the mirror gave no answer when it was last asked.
+    /// Whether the mirror, when it was last asked, did not say what it has.
     was_unreachable: AtomicBool,
 }
 
@@ -44,6 +44,12 @@ impl Rests {
         let is_resting = |key| rests.get(&key).is_some_and(|end| *end > Instant::now());
         is_resting(None) || is_resting(Some(name.into()))
     }
+}
+
+/// Whether a mirror that failed in this way may have the blob, and serve it later.
+fn may_hide_a_blob(error: &Error) -> bool {
+    error.is_unreachable()
+        || matches!(error, Error::Denied { .. } | Error::Credentials { .. } | Error::Tls { .. })
 }
 
 impl Remote {
@@ -119,9 +125,7 @@ impl Remote {
         let host = &self.host;
         let answer = timeout(host.transport.deadline / SHARE_OF_DEADLINE, asking).await;
         let answer = answer.unwrap_or_else(|_| Err(Error::Timeout { host: host.name.clone() }));
-        self.rests
-            .was_unreachable
-            .store(answer.as_ref().is_err_and(Error::is_unreachable), Relaxed);
+        self.rests.was_unreachable.store(answer.as_ref().is_err_and(may_hide_a_blob), Relaxed);
         let error = match answer {
             Ok(answer) => return Some(answer),
             Err(error) => error,
