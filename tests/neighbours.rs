@@ -3,12 +3,12 @@
 
 mod common;
 
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
-use common::{Mounted, Node, Remote, wait_until, with_manifest};
+use common::{Mounted, Node, Remote, wait_until, with_bootstrap, with_manifest};
 use lazuli_smoke::layers::{Item, Layer, noise};
 use lazuli_smoke::link::{Fault, Link, Profile, Request};
 
@@ -119,7 +119,7 @@ fn a_blob_that_is_gone_gives_errors_at_a_bounded_rate_of_requests() {
 fn a_blob_is_not_gone_while_a_mirror_that_has_it_is_down() {
     let node = Node::new();
     let remote = Remote::new(Profile::UNLIMITED);
-    remote.push("a:1", &[files(0..1)]);
+    remote.push("a:1", &[files(0..2)]);
     let mirror = Link::start(remote.registry.address(), Profile::UNLIMITED).unwrap();
     let hosts = node.new_folder();
     std::fs::create_dir(hosts.join("_default")).unwrap();
@@ -128,14 +128,51 @@ fn a_blob_is_not_gone_while_a_mirror_that_has_it_is_down() {
     let flags = ["--hosts-dir", common::text(&hosts), "--prefetch", "none"];
     let mount = node.mount(&remote.name("a:1"), &flags);
 
-    hit(&mirror, Fault::Status(503), |_| true);
     hit(&remote.link, Fault::Status(404), |_| true);
-    std::thread::scope(|scope| {
-        let waiting = scope.spawn(|| reads_right(&mount, 0));
-        std::thread::sleep(std::time::Duration::from_secs(5));
-        mirror.clear_fault();
-        assert!(waiting.join().unwrap());
+    for (seed, status) in [(0, 503), (1, 403)] {
+        hit(&mirror, Fault::Status(status), |_| true);
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| reads_right(&mount, seed));
+            std::thread::sleep(std::time::Duration::from_secs(5));
+            assert!(!waiting.is_finished());
+            mirror.clear_fault();
+            assert!(waiting.join().unwrap());
+        });
+    }
+}
+
+#[test]
+fn a_read_of_a_frame_that_thousands_of_chunks_name_stores_only_some_of_them() {
+    const CHUNK_SIZE: usize = 256 << 10;
+    const COPIES: usize = 4000;
+    const RECORD_SIZE: usize = 80;
+    let node = Node::new();
+    let image = node.image(&[Layer::of([Item::file("file", vec![7; CHUNK_SIZE])])]);
+    let image = with_bootstrap(&image, |bytes| {
+        let offset_at = |at: usize| usize::from_le_bytes(bytes[at..at + 8].try_into().unwrap());
+        let (blob_table, chunk_table) = (offset_at(1160), offset_at(1176));
+        let mut record = bytes[chunk_table..chunk_table + RECORD_SIZE].to_vec();
+        let new_table = bytes.len();
+        for copy in 0..COPIES {
+            record[56..64].copy_from_slice(&(copy * CHUNK_SIZE).to_le_bytes());
+            bytes.extend(&record);
+        }
+        bytes.resize(bytes.len().next_multiple_of(4096), 0);
+        let blob_size = COPIES * CHUNK_SIZE;
+        for (at, value) in [
+            (1176, new_table),
+            (1184, COPIES * RECORD_SIZE),
+            (1472, blob_size / 4096),
+            (blob_table + 96, blob_size),
+        ] {
+            bytes[at..at + 8].copy_from_slice(&value.to_le_bytes());
+        }
     });
+    let mount = node.mount(&image, NO_PREFETCH);
+    assert!(mount.read("file").unwrap() == [7; CHUNK_SIZE]);
+    let blobs = std::fs::read_dir(node.cache.join("blobs")).unwrap();
+    let stored: u64 = blobs.map(|file| file.unwrap().metadata().unwrap().blocks() * 512).sum();
+    assert!(stored < 150 << 20, "{stored}");
 }
 
 #[test]

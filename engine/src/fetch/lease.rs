@@ -61,12 +61,20 @@ impl Lease {
         let in_frame_before =
             |position: usize| chunks[position].frame == chunks[position - 1].frame;
         let mut end = start + 1;
+        // Any number of chunks may name the same bytes of a frame, so chunks count and not frames.
+        let size_of = |position: usize| blob.size_in_cache(position..position + 1);
+        let mut written_size = size_of(start);
         // A frame is fetched whole, so all of it is kept.
-        while start > 0 && in_frame_before(start) && is_missing(start - 1) {
+        while start > 0
+            && in_frame_before(start)
+            && is_missing(start - 1)
+            && written_size < MAX_DECODED_SIZE
+        {
             start -= 1;
+            written_size += size_of(start);
         }
         let mut decoded_size = u64::from(chunks[start].frame.decoded_size);
-        while end < chunks.len() && is_missing(end) {
+        while end < chunks.len() && is_missing(end) && written_size < MAX_DECODED_SIZE {
             if !in_frame_before(end) {
                 let frame = &chunks[end].frame;
                 let reached = chunks[end - 1].frame.stored().end;
@@ -79,6 +87,7 @@ impl Lease {
                     break;
                 }
             }
+            written_size += size_of(end);
             end += 1;
         }
         wanted.start = end.min(wanted.end);
