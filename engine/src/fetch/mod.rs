@@ -11,6 +11,7 @@ pub mod demand;
 pub mod fetcher;
 pub mod flights;
 pub mod lease;
+mod ledger;
 pub mod meter;
 pub mod prefetch;
 pub mod priority;
