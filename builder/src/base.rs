@@ -28,6 +28,7 @@ impl Base {
         let blobs = bootstrap.blobs().iter().zip(tables).filter(|(blob, _)| {
             (blob.compressor, blob.digester) == (Compressor::Zstd, Digester::Blake3)
                 && blob.context().is_none()
+                && !blob.is_layer()
                 && blob.entry.features.get() & blob_feature::INLINED_CHUNK_DIGEST != 0
         });
         let mut blobs: Vec<_> = blobs.collect();

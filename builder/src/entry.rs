@@ -12,6 +12,12 @@ pub trait Source {
     /// Fills `buffer` with the next bytes of the file that `next_entry` last returned.
     fn read_content(&mut self, buffer: &mut [u8]) -> Result<(), Fault>;
 
+    /// As [`Self::read_content`], for one chunk of a file that has a [`Self::content_offset`].
+    /// Returns whether a reader could get the chunk from the source itself.
+    fn read_chunk_in_place(&mut self, chunk: &mut [u8]) -> Result<bool, Fault> {
+        self.read_content(chunk).map(|()| false)
+    }
+
     /// How many of that file's next bytes are known to be zeros, because they lie in a hole.
     fn hole_ahead(&self) -> u64 {
         0

@@ -1,9 +1,10 @@
-//! Inflates a gzip layer, and notes where a reader could start in the middle of it.
+//! Inflates a gzip layer, and notes the checkpoints of Nydus's zran form.
 
 use std::io::{self, BufRead, Read};
 
-use lazuli_rafs::inflate::{Inflater, WINDOW_SIZE};
+use lazuli_rafs::inflate::WINDOW_SIZE;
 
+use crate::gzip_stream::{GzipStream, Position};
 use crate::limits;
 
 /// Each checkpoint costs a node 32 KiB before it can mount, so a larger layer gets no more than
@@ -13,13 +14,6 @@ const MIN_STORED_SPAN: u64 = 512 << 10;
 const MAX_DECODED_SPAN: u64 = 8 << 20;
 /// Marks lie at least this many decoded bytes apart.
 const STEP: u64 = 64 << 10;
-
-/// Matching offsets in the layer and in its tar.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Position {
-    pub stored: u64,
-    pub decoded: u64,
-}
 
 #[derive(Debug)]
 pub struct Checkpoint {
@@ -47,31 +41,23 @@ impl GzipIndex {
 
 /// Reads as the layer's tar.
 pub struct Indexer<'a, R> {
-    layer: R,
-    inflater: Inflater,
+    stream: GzipStream<R>,
     index: &'a mut GzipIndex,
     stored_span: u64,
-    position: Position,
-    last_byte: u8,
-    between_members: bool,
 }
 
 impl<'a, R: BufRead> Indexer<'a, R> {
     pub fn new(layer: R, size: u64, index: &'a mut GzipIndex) -> io::Result<Self> {
         Ok(Self {
-            layer,
-            inflater: Inflater::gzip()?,
+            stream: GzipStream::new(layer)?,
             index,
             stored_span: (size / CHECKPOINTS).max(MIN_STORED_SPAN),
-            position: Position::default(),
-            last_byte: 0,
-            between_members: false,
         })
     }
 
     fn note_block(&mut self, bits: u8) -> io::Result<()> {
-        let position = self.position;
-        let byte = self.last_byte;
+        let position = self.stream.position;
+        let byte = self.stream.last_byte;
         if self.index.marks.last().is_none_or(|last| position.decoded - last.decoded >= STEP) {
             self.index.marks.push(position);
         }
@@ -83,7 +69,7 @@ impl<'a, R: BufRead> Indexer<'a, R> {
             limits::GZIP_INDEX_BYTES
                 .check((self.index.checkpoints.len() * WINDOW_SIZE) as u64)
                 .map_err(io::Error::other)?;
-            let window = self.inflater.window()?;
+            let window = self.stream.window()?;
             self.index.checkpoints.push(Checkpoint { position, byte, bits, window });
         }
         Ok(())
@@ -93,24 +79,12 @@ impl<'a, R: BufRead> Indexer<'a, R> {
 impl<R: BufRead> Read for Indexer<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !buffer.is_empty() {
-            let input = self.layer.fill_buf()?;
-            if input.is_empty() && self.between_members {
-                self.index.marks.push(self.position);
+            let Some(step) = self.stream.step(usize::MAX, buffer, |_| ())? else {
+                self.index.marks.push(self.stream.position);
                 break;
-            }
-            if input.is_empty() {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            let step = self.inflater.inflate(input, buffer)?;
-            self.last_byte = input[..step.read].last().copied().unwrap_or(self.last_byte);
-            self.layer.consume(step.read);
-            self.position.stored += step.read as u64;
-            self.position.decoded += step.written as u64;
-            self.between_members = step.ended;
-            match step.boundary {
-                _ if step.ended => self.inflater.next_member()?,
-                Some(bits) => self.note_block(bits)?,
-                None => {}
+            };
+            if let Some(bits) = step.boundary {
+                self.note_block(bits)?;
             }
             if step.written > 0 {
                 return Ok(step.written);

@@ -11,6 +11,8 @@ mod entry;
 mod error;
 mod folder;
 mod gzip_index;
+mod gzip_stream;
+mod layer_index;
 pub mod limits;
 mod listing;
 mod part;

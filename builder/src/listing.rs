@@ -1,8 +1,8 @@
 //! The compressed form in which a part keeps its entries and chunks, in memory and in a registry.
 //!
 //! After [`MAGIC`] comes a zstd frame of postcard values: a list of layers, each a list of entries,
-//! and then the [`Content`]. Entries are written and read one by one, since millions of them would
-//! take gigabytes.
+//! then the [`Content`], and for an index its chunks' locations. Entries are written and read one by
+//! one, since millions of them would take gigabytes.
 
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 
@@ -88,7 +88,11 @@ impl Writer {
             zstd.write_all(&length(layer.entries)?)?;
             io::copy(&mut Read::take(&mut spool, layer.bytes), &mut zstd)?;
         }
-        postcard::to_io(content, zstd).map_err(io::Error::other)?.into_inner()?.finish()
+        zstd = postcard::to_io(content, zstd).map_err(io::Error::other)?;
+        if let Some(index) = content.blob.as_ref().filter(|blob| blob.is_index()) {
+            zstd = postcard::to_io(&index.locations, zstd).map_err(io::Error::other)?;
+        }
+        zstd.into_inner()?.finish()
     }
 }
 
@@ -106,7 +110,11 @@ pub fn read(
             visit(layer, values.next()?)?;
         }
     }
-    Some((layer_count, values.next()?))
+    let mut content: Content = values.next()?;
+    if let Some(index) = content.blob.as_mut().filter(|blob| blob.is_index()) {
+        index.locations = values.next()?;
+    }
+    Some((layer_count, content))
 }
 
 pub fn decode(listing: &[u8]) -> Option<Decoded> {

@@ -1,7 +1,8 @@
 //! What is left of some layers once their data is stored, and its form for a later build to load.
 
 use lazuli_rafs::codec::Digest;
-use lazuli_rafs::layout::{BlobEntry, XATTR_HEADER_SIZE};
+use lazuli_rafs::layer_index::Location;
+use lazuli_rafs::layout::{BlobEntry, XATTR_HEADER_SIZE, blob_feature};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -35,6 +36,16 @@ pub struct Blob {
     pub size: u64,
     #[serde(serialize_with = "serialize_entry", deserialize_with = "deserialize_entry")]
     pub(crate) entry: BlobEntry,
+    /// An index has one for each chunk. They follow the part in its listing, so others' have none.
+    #[serde(skip)]
+    pub(crate) locations: Vec<Location>,
+}
+
+impl Blob {
+    /// Whether it is a [`lazuli_rafs::layer_index`], and so is of no use without its layer.
+    pub fn is_index(&self) -> bool {
+        self.entry.features.get() & blob_feature::LAYER_INDEX != 0
+    }
 }
 
 fn serialize_entry<S: serde::Serializer>(entry: &BlobEntry, to: S) -> Result<S::Ok, S::Error> {

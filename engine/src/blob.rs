@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use lazuli_rafs::layout::BLOCK_SIZE;
-use lazuli_rafs::{Chunk, ChunkTable};
+use lazuli_rafs::{Chunk, ChunkTable, LayerIndex};
 use lazuli_registry::oci::Digest;
 use tokio::sync::oneshot;
 
@@ -39,6 +39,21 @@ pub struct Blob {
     pub(crate) received_bytes: AtomicU64,
     /// The cached table of its frames, which no digest covers.
     pub(crate) unchecked_context: Option<PathBuf>,
+    /// Present if the blob is an ordinary layer in the form of [`lazuli_rafs::layer_index`].
+    pub(crate) index: Option<IndexBlob>,
+}
+
+/// The blob that holds a layer's windows, and the chunks that cannot be read from the layer.
+pub(crate) struct IndexBlob {
+    pub digest: Digest,
+    pub windows_offset: u64,
+}
+
+impl IndexBlob {
+    pub fn new(index: &LayerIndex) -> lazuli_image::Result<Self> {
+        let digest = lazuli_image::blob_digest(&index.id)?;
+        Ok(Self { digest, windows_offset: index.windows_offset })
+    }
 }
 
 /// Positions in a blob's chunk table.
@@ -83,6 +98,7 @@ impl Blob {
             encoding: Box::new(Decompressed),
             received_bytes: AtomicU64::new(0),
             unchecked_context: None,
+            index: None,
         }
     }
 

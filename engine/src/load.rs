@@ -8,7 +8,7 @@ use lazuli_rafs::{Bootstrap, ChunkTable, check_limit};
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::blob::Blob;
+use super::blob::{Blob, IndexBlob};
 use super::image::Image;
 use super::{Identity, Prefetch, Result};
 use crate::cache::{Backing, Cache, MetadataKind};
@@ -113,10 +113,11 @@ impl ImageLoader<'_> {
             let digest = lazuli_image::blob_digest(&blob.id)?;
             let context = context_key(&origin, &blob);
             let unchecked_context = context.map(|key| cache.path(MetadataKind::Documents, &key));
+            let index = blob.layer_index().as_ref().map(IndexBlob::new).transpose()?;
             let table = Arc::new(table);
             let store = cache.store(backing, &blob.id, blob.blocks, &table)?;
             let blob = Blob::new(store, &fetcher, digest, blob.blocks, table);
-            Ok(Arc::new(Blob { unchecked_context, ..blob }))
+            Ok(Arc::new(Blob { unchecked_context, index, ..blob }))
         };
         spawn_blocking(move || described.into_iter().zip(tables).map(with_store).collect()).await?
     }

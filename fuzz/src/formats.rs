@@ -5,10 +5,12 @@ use std::sync::LazyLock;
 
 use lazuli_builder::{Builder, Options, Storage};
 use lazuli_rafs::codec::Digester;
+use lazuli_rafs::layout::{EXTENSION_OFFSET, Extension};
 use lazuli_rafs::pack::{FrameRecord, Index, IndexLocation, Run};
 use lazuli_rafs::{Bootstrap, Kind};
-use lazuli_sim::BlobBuffer;
+use lazuli_sim::{BlobBuffer, has_right_indexed_chunks};
 use lazuli_smoke::layers::{Item, Layer, noise, tar};
+use zerocopy::FromBytes;
 
 use crate::patch;
 
@@ -106,8 +108,49 @@ pub(crate) fn has_right_chunks(table: &lazuli_rafs::ChunkTable) -> bool {
     is_right
 }
 
-/// A damaged table of a gzip layer's frames, read as that or as a table of batches.
+/// A gzip layer in Lazuli's own form, with windows and a converted file.
+struct Indexed {
+    layer: Vec<u8>,
+    bootstrap: Vec<u8>,
+    index: Vec<u8>,
+}
+
+static INDEXED: LazyLock<Indexed> = LazyLock::new(|| {
+    // A long run takes few bytes and chunks, and makes a checkpoint due after it.
+    let layer = Layer::of([
+        Item::file("before", noise(1, 9000)),
+        Item::file("run", vec![1; 3 << 20]),
+        Item::file("after", [noise(2, 30_000), noise(2, 60_000)].concat()),
+        Item::sparse("sparse", 9000, &[(5000, b"data")]),
+    ])
+    .blob;
+    let digest = Digester::Sha256.digest(&layer);
+    let storage = Storage::LayerIndex { digest, size: layer.len() as u64 };
+    let (bootstrap, index) = build(std::slice::from_ref(&layer), storage).unwrap();
+    Indexed { layer, bootstrap, index }
+});
+
+/// Damages the chunk records of an indexed layer, and its index. Returns whether all chunks are right.
+fn read_indexed(damage: &[u8]) -> bool {
+    let mut bootstrap = INDEXED.bootstrap.clone();
+    let mut index = INDEXED.index.clone();
+    let (extension, _) =
+        Extension::read_from_prefix(&bootstrap[EXTENSION_OFFSET as usize..]).unwrap();
+    let records = &mut bootstrap[extension.chunk_table_offset.get() as usize..]
+        [..extension.chunk_table_size.get() as usize];
+    let (of_records, of_index) = damage.split_at(damage.len() / 6 * 3);
+    patch(records, of_records);
+    patch(&mut index, of_index);
+
+    let bootstrap = Bootstrap::parse(bootstrap.into()).unwrap();
+    let Ok(tables) = bootstrap.chunk_tables() else { return false };
+    has_right_indexed_chunks(&bootstrap.blobs()[0], &tables[0], &INDEXED.layer, &index)
+}
+
+/// A damaged table of a gzip layer's frames, read as that or as a table of batches. And the same
+/// damage to a layer in Lazuli's own form.
 pub fn blob_metadata(input: &[u8]) {
+    assert!(read_indexed(input) || !input.is_empty());
     let mut blob = INDEX_ONLY.bootstrap.blobs()[0].clone();
     blob.entry.context_compressor = 0.into();
     blob.entry.context_compressed_size = blob.entry.context_uncompressed_size;

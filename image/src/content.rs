@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use lazuli_rafs::{Chunk, Frame};
+use lazuli_rafs::{Chunk, Frame, layer_index};
 use lazuli_registry::oci::{Descriptor, MediaType};
 use lazuli_registry::{Hasher, Repository};
 
@@ -32,6 +32,8 @@ pub struct Content {
     pub tree: Tree,
     /// One for each of the bootstrap's blobs.
     blobs: Vec<SpooledBlob>,
+    /// For each of those that has one, its index and where the windows start in that.
+    indexes: Vec<Option<(SpooledBlob, u64)>>,
 }
 
 /// Reads a [`Content`] on one thread.
@@ -69,17 +71,23 @@ impl SpooledBlob {
 
     /// Replaces the contents of `buffer` with a range of the blob.
     pub fn read(&self, range: Range<u64>, buffer: &mut Vec<u8>) -> Result<()> {
+        buffer.clear();
+        self.append(range, buffer)
+    }
+
+    fn append(&self, range: Range<u64>, buffer: &mut Vec<u8>) -> Result<()> {
         if range.end > self.size {
             return Err(lazuli_rafs::Error::OutOfBounds("a chunk").into());
         }
-        buffer.resize((range.end - range.start) as usize, 0);
-        self.file.read_exact_at(buffer, range.start).map_err(spool_error)
+        let start = buffer.len();
+        buffer.resize(start + (range.end - range.start) as usize, 0);
+        self.file.read_exact_at(&mut buffer[start..], range.start).map_err(spool_error)
     }
 }
 
 impl Image {
-    /// The layer of each of the bootstrap's blobs. Fails if the manifest omits one that the image
-    /// needs, since a registry would then not keep it.
+    /// The layer of each of the bootstrap's blobs, and then the index of each that has one.
+    /// Fails if the manifest omits one that the image needs, since a registry would then not keep it.
     pub fn data_layers(&self) -> Result<Vec<Descriptor>> {
         let listed = |id: &str| {
             let layer = self.manifest.layers().iter().find(|layer| layer.digest().digest() == id);
@@ -99,6 +107,9 @@ impl Image {
                 layer => layer?,
             });
         }
+        for index in self.tree.bootstrap.blobs().iter().filter_map(|blob| blob.layer_index()) {
+            layers.push(listed(&index.id)?);
+        }
         Ok(layers)
     }
 }
@@ -113,7 +124,28 @@ impl Content {
     ) -> Result<Self> {
         let blobs =
             stream::iter(layers).map(|layer| SpooledBlob::download(repository, layer, on_bytes));
-        Ok(Self { tree, blobs: blobs.buffered(DOWNLOADS_AT_ONCE).try_collect().await? })
+        let mut blobs: Vec<_> = blobs.buffered(DOWNLOADS_AT_ONCE).try_collect().await?;
+        let described = tree.bootstrap.blobs();
+        let mut spooled = blobs.split_off(described.len()).into_iter();
+        let indexes = described.iter().map(|blob| {
+            let index = blob.layer_index()?;
+            Some((spooled.next()?, index.windows_offset))
+        });
+        let indexes = indexes.collect();
+        Ok(Self { tree, blobs, indexes })
+    }
+
+    /// Replaces the contents of `buffer` with what it takes to decode a frame of this blob.
+    fn read_frame(&self, blob: usize, frame: &Frame, buffer: &mut Vec<u8>) -> Result<()> {
+        let Some((index, windows_offset)) = &self.indexes[blob] else {
+            return self.blobs[blob].read(frame.stored(), buffer);
+        };
+        let window = frame.window().unwrap_or_default();
+        index.read(windows_offset + window.start..windows_offset + window.end, buffer)?;
+        match layer_index::in_index(&frame.stored()) {
+            Some(range) => index.append(range, buffer),
+            None => self.blobs[blob].append(frame.stored(), buffer),
+        }
     }
 
     /// A reader with a cache of frames of its own.
@@ -130,7 +162,7 @@ impl ChunkReader<'_> {
         chunk: &Chunk,
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
-        let Content { tree, blobs } = self.content;
+        let tree = &self.content.tree;
         let table = &tree.tables[blob];
         let damaged = |source| Error::Chunk {
             blob: tree.bootstrap.blobs()[blob].id.clone(),
@@ -138,7 +170,7 @@ impl ChunkReader<'_> {
             source,
         };
         let decode = |decoded: &mut Vec<u8>| {
-            blobs[blob].read(chunk.frame.stored(), &mut self.stored)?;
+            self.content.read_frame(blob, &chunk.frame, &mut self.stored)?;
             decoded.resize(chunk.frame.decoded_size as usize, 0);
             table.decode_into(chunk, &self.stored, decoded).map_err(damaged)
         };

@@ -38,7 +38,7 @@ pub fn blob_digest(id: &str) -> Result<Digest> {
 
 impl Tree {
     /// Validates a bootstrap that was just built. No context table is read, so the frames of
-    /// chunks in gzip layers stay unknown.
+    /// chunks in the zran form stay unknown.
     pub fn from_bytes(bootstrap: Vec<u8>) -> lazuli_rafs::Result<Self> {
         let bootstrap = Bootstrap::parse(bootstrap.into())?;
         let tables = bootstrap.chunk_tables()?;

@@ -11,7 +11,7 @@ use crate::layout::{
     self, BLOCK_SIZE, BlobEntry, ChunkRecord, DeviceSlot, Extension, Superblock, blob_feature,
     slice_at, struct_at,
 };
-use crate::{Error, Inode, Result};
+use crate::{Error, Inode, Result, layer_index};
 
 /// An image's metadata. Cloning shares the bytes.
 #[derive(Clone)]
@@ -34,6 +34,16 @@ pub struct Blob {
     pub compressor: Compressor,
     pub digester: Digester,
     pub entry: BlobEntry,
+}
+
+/// The second blob of one in the form of [`layer_index`].
+#[derive(Debug, Clone)]
+pub struct LayerIndex {
+    /// Its SHA-256 in lower-case hex.
+    pub id: String,
+    pub size: u64,
+    /// Where its first window starts.
+    pub windows_offset: u64,
 }
 
 impl Bootstrap {
@@ -186,7 +196,18 @@ impl Blob {
             }
         }
         let has = |feature| entry.features.get() & feature != 0;
-        if has(blob_feature::ZRAN) != has(blob_feature::SEPARATE) {
+        if has(blob_feature::LAYER_INDEX) {
+            let version = entry.index_version.get();
+            if version != layer_index::VERSION {
+                return Err(Error::Unsupported(format!("version {version} of a layer's index")));
+            }
+            require!(
+                !has(blob_feature::ZRAN | blob_feature::BATCH)
+                    && entry.context_offset.get() < layer_index::INDEX_START,
+                "blob {id} has an impossible index"
+            );
+        }
+        if has(blob_feature::ZRAN | blob_feature::LAYER_INDEX) != has(blob_feature::SEPARATE) {
             return Err(Error::Unsupported("references into uncompressed layers".into()));
         }
         Ok(Self {
@@ -199,9 +220,22 @@ impl Blob {
         })
     }
 
-    /// Whether this is a gzip layer of the source image, which the image only indexes.
+    /// Whether this is a layer of the source image, which the image only indexes, in either form.
     pub fn is_layer(&self) -> bool {
-        self.entry.features.get() & blob_feature::ZRAN != 0
+        self.entry.features.get() & blob_feature::SEPARATE != 0
+    }
+
+    /// Its index, if it is a layer in the form of [`layer_index`].
+    pub fn layer_index(&self) -> Option<LayerIndex> {
+        self.has_layer_index().then(|| LayerIndex {
+            id: hex::encode(self.entry.meta_digest),
+            size: self.entry.meta_size.get(),
+            windows_offset: self.entry.context_offset.get(),
+        })
+    }
+
+    pub(crate) fn has_layer_index(&self) -> bool {
+        self.entry.features.get() & blob_feature::LAYER_INDEX != 0
     }
 
     /// The size of its context table once that is decoded.
@@ -217,7 +251,7 @@ impl Blob {
         let start = self.entry.context_offset.get();
         let size = self.entry.context_compressed_size.get().min(layout::MAX_CONTEXT_SIZE);
         let range = start..start.saturating_add(size + size_of::<layout::ContextHeader>() as u64);
-        if self.is_layer() {
+        if self.entry.features.get() & blob_feature::ZRAN != 0 {
             return Some((hex::encode(self.entry.meta_digest), range));
         }
         (self.entry.features.get() & blob_feature::BATCH != 0).then(|| (self.id.clone(), range))

@@ -5,17 +5,19 @@ use std::ops::Range;
 use crate::codec::{Compressor, Digest, Digester};
 use crate::context::Context;
 use crate::error::require;
+use crate::layer_index::{self, Checkpoint};
 use crate::layout::{self, BLOCK_SIZE, CHUNK_COMPRESSED, ChunkRecord};
 use crate::memory::{MappedVec, Memory};
 use crate::{Blob, Bootstrap, Error, Result, zran};
 
-/// The least that can be fetched and decoded: one chunk, or several. Frames in a gzip layer may overlap.
+/// The least that can be fetched and decoded: one chunk, or several. Frames in a layer may overlap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Frame {
     pub offset: u64,
     pub stored_size: u32,
     pub decoded_size: u32,
     pub compressor: Compressor,
+    pub checkpoint: Checkpoint,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,8 +37,18 @@ pub struct Chunk {
 pub struct ChunkTable {
     pub(crate) chunks: MappedVec<Chunk>,
     pub digester: Digester,
-    /// Present if the chunks lie in a gzip layer.
-    pub(crate) gzip: Option<Context>,
+    pub(crate) form: Form,
+}
+
+/// Where a blob's frames lie.
+#[derive(Debug)]
+pub(crate) enum Form {
+    /// In the blob itself.
+    Converted,
+    /// In a gzip layer, whose windows are all in this table.
+    Zran(Context),
+    /// In a layer or in its index, as [`layer_index`] describes.
+    LayerIndex,
 }
 
 impl Frame {
@@ -66,7 +78,7 @@ impl Chunk {
 
 impl ChunkTable {
     pub(crate) fn new(chunks: MappedVec<Chunk>, digester: Digester) -> Self {
-        Self { chunks, digester, gzip: None }
+        Self { chunks, digester, form: Form::Converted }
     }
 
     /// The chunks in the order of their pages.
@@ -87,6 +99,8 @@ impl ChunkTable {
     }
 
     /// The content of `chunk`'s frame: `stored` itself, or a part of `scratch`.
+    ///
+    /// `stored` holds the bytes of [`Frame::window`], if any, and then those of [`Frame::stored`].
     pub fn decode<'a>(
         &self,
         chunk: &Chunk,
@@ -105,13 +119,18 @@ impl ChunkTable {
     }
 
     /// Decodes `chunk`'s frame into `decoded`, which has the frame's decoded size.
+    /// `stored` is as for [`Self::decode`].
     pub fn decode_into(&self, chunk: &Chunk, stored: &[u8], decoded: &mut [u8]) -> Result<()> {
-        match &self.gzip {
-            Some(gzip) => gzip
+        let frame = &chunk.frame;
+        match &self.form {
+            Form::Zran(context) => context
                 .checkpoint(chunk)?
                 .decode(stored, decoded)
                 .map_err(|error| Error::Decompress(error.to_string())),
-            None => chunk.frame.compressor.decompress(stored, decoded),
+            Form::LayerIndex if frame.compressor == Compressor::Gzip => {
+                frame.checkpoint.decode(stored, decoded)
+            }
+            _ => frame.compressor.decompress(stored, decoded),
         }
     }
 
@@ -145,7 +164,7 @@ impl ChunkTable {
     }
 
     pub(crate) fn check_frames(&self, blob_id: &str) -> Result<()> {
-        let in_layer = self.gzip.is_some();
+        let in_layer = !matches!(self.form, Form::Converted);
         let follows = |a: &Frame, b: &Frame| match in_layer {
             true => a.offset <= b.offset && a.stored().end <= b.stored().end,
             false => a == b || a.stored().end <= b.offset,
@@ -154,6 +173,11 @@ impl ChunkTable {
             self.chunks.iter().all(|chunk| chunk.frame.is_sound(in_layer))
                 && self.chunks.is_sorted_by(|a, b| follows(&a.frame, &b.frame)),
             "the chunks of blob {blob_id} overlap or have impossible sizes"
+        );
+        let windows = self.chunks.iter().filter_map(|chunk| chunk.frame.window());
+        require!(
+            windows.is_sorted_by(|a, b| a == b || a.end <= b.start),
+            "the windows of blob {blob_id} overlap"
         );
         Ok(())
     }
@@ -182,7 +206,8 @@ impl Bootstrap {
         let mut tables = Vec::new();
         for (blob, count) in blobs.iter().zip(counts) {
             let chunks = MappedVec::new(allocate(count * size_of::<Chunk>())?);
-            tables.push(ChunkTable::new(chunks, blob.digester));
+            let form = if blob.has_layer_index() { Form::LayerIndex } else { Form::Converted };
+            tables.push(ChunkTable { chunks, digester: blob.digester, form });
         }
         for record in records {
             let blob = record.blob_index.get() as usize;
@@ -206,19 +231,20 @@ impl Bootstrap {
             record.index,
             blob.id
         );
-        let is_compressed = record.flags.get() & CHUNK_COMPRESSED != 0;
-        Ok(Chunk {
-            page: page as u32,
-            size,
-            index: record.index.get(),
-            frame: Frame {
+        let (frame, offset_in_frame) = if blob.has_layer_index() {
+            layer_index::locate(record)?
+        } else {
+            let is_compressed = record.flags.get() & CHUNK_COMPRESSED != 0;
+            let frame = Frame {
                 offset: record.compressed_offset.get(),
                 stored_size: record.compressed_size.get(),
                 decoded_size: size,
                 compressor: if is_compressed { blob.compressor } else { Compressor::None },
-            },
-            offset_in_frame: 0,
-            digest: record.digest,
-        })
+                checkpoint: Checkpoint::default(),
+            };
+            (frame, 0)
+        };
+        let index = record.index.get();
+        Ok(Chunk { page: page as u32, size, index, frame, offset_in_frame, digest: record.digest })
     }
 }

@@ -4,6 +4,7 @@
 
 use bytes::Bytes;
 
+use crate::chunk::Form;
 use crate::codec::Compressor;
 use crate::error::require;
 use crate::layout::{
@@ -43,7 +44,9 @@ impl ChunkTable {
         for chunk in self.chunks.iter_mut() {
             context.locate(blob, chunk)?;
         }
-        self.gzip = blob.is_layer().then_some(context);
+        if blob.is_layer() {
+            self.form = Form::Zran(context);
+        }
         self.check_frames(&blob.id)
     }
 }
@@ -72,6 +75,7 @@ impl Context {
                 stored_size: record.stored_size.get(),
                 decoded_size: record.decoded_size.get(),
                 compressor: Compressor::Gzip,
+                checkpoint: Default::default(),
             };
             return Ok(());
         }
@@ -93,6 +97,7 @@ impl Context {
             stored_size,
             decoded_size,
             compressor: if is_compressed { blob.compressor } else { Compressor::None },
+            checkpoint: Default::default(),
         };
         Ok(())
     }

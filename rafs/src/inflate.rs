@@ -31,7 +31,7 @@ impl Inflater {
     }
 
     /// Starts at a block whose first `bits` are the top ones of `byte`, and which follows `window`.
-    pub(crate) fn resume(byte: u8, bits: u8, window: &[u8]) -> io::Result<Self> {
+    pub fn resume(byte: u8, bits: u8, window: &[u8]) -> io::Result<Self> {
         let mut inflater = Self::new(RAW)?;
         let bits = i32::from(bits % 8);
         let length = window.len().min(WINDOW_SIZE) as u32;

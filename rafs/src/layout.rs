@@ -51,6 +51,8 @@ pub mod blob_feature {
     pub const BATCH: u32 = 0x80;
     pub const ENCRYPTED: u32 = 0x100;
     pub const EXTERNAL: u32 = 0x800;
+    /// Lazuli's own, for a blob in the form of [`crate::layer_index`]. It comes with [`SEPARATE`].
+    pub const LAYER_INDEX: u32 = 0x8000;
     pub const HAS_TAR_HEADER: u32 = 0x1000_0000;
     pub const HAS_TOC: u32 = 0x2000_0000;
     pub const CAP_TAR_TOC: u32 = 0x4000_0000;
@@ -166,7 +168,8 @@ disk_structs! {
         meta_size: U64,
         cipher_iv: [u8; 8],
         cipher: U32,
-        reserved: [u8; 36],
+        index_version: U32,
+        reserved: [u8; 32],
     }
 
     /// One row of the chunk table.
@@ -181,6 +184,23 @@ disk_structs! {
         file_offset: U64,
         index: U32,
         crc32: U32,
+    }
+
+    /// A [`ChunkRecord`] of a blob with [`blob_feature::LAYER_INDEX`].
+    LayerChunkRecord, 80 {
+        digest: [u8; 32],
+        blob_index: U32,
+        compressor: u8,
+        bits: u8,
+        window_size: U16,
+        stored_size: U32,
+        uncompressed_size: U32,
+        frame_offset: U64,
+        uncompressed_offset: U64,
+        window_offset: U32,
+        decoded_size: U32,
+        index: U32,
+        offset_in_frame: U32,
     }
 
     CompactInode, 32 {

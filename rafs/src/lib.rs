@@ -12,6 +12,7 @@ mod directory;
 mod error;
 pub mod inflate;
 mod inode;
+pub mod layer_index;
 pub mod layout;
 mod memory;
 pub mod oci;
@@ -24,7 +25,7 @@ mod walk;
 mod xattr;
 pub mod zran;
 
-pub use bootstrap::{Blob, Bootstrap};
+pub use bootstrap::{Blob, Bootstrap, LayerIndex};
 pub use chunk::{Chunk, ChunkTable, Frame};
 pub use directory::DirEntry;
 pub use error::{Error, Result, check_limit};

@@ -148,7 +148,8 @@ impl Index {
             let stored_size = record.stored_size.get();
             require!((1..=size).contains(&stored_size), "a frame of the pack has impossible sizes");
             let compressor = if stored_size == size { Compressor::None } else { Compressor::Zstd };
-            let frame = Frame { offset, stored_size, decoded_size: size, compressor };
+            let checkpoint = Default::default();
+            let frame = Frame { offset, stored_size, decoded_size: size, compressor, checkpoint };
             chunks.push(Chunk {
                 page,
                 size,

@@ -31,13 +31,22 @@ pub struct Chunk {
     pub block: u32,
 }
 
+/// The parts of the uncompressed blob, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Section {
+    /// The chunks that stay in their layer.
+    Layer,
+    LargeFiles,
+    SmallFiles(Usage),
+}
+
 #[derive(Debug, Default)]
 pub struct Arrangement {
-    /// The distinct chunks of each class. That of large files, `None`, sorts first.
-    classes: BTreeMap<Option<Usage>, Vec<Chunk>>,
+    /// The distinct chunks of each section.
+    sections: BTreeMap<Section, Vec<Chunk>>,
     spools: BTreeMap<Usage, BufWriter<File>>,
-    /// By serial: each piece's class and position in that class.
-    pieces: Vec<(Option<Usage>, Place)>,
+    /// By serial: each piece's section and position in that section.
+    pieces: Vec<(Section, Place)>,
 }
 
 impl Arrangement {
@@ -50,7 +59,7 @@ impl Arrangement {
     ) -> Result<(), Error> {
         for piece in &batch.pieces {
             if let Some(position) = piece.in_base {
-                self.pieces.extend(repeat_n((None, Place::Base(position)), piece.count));
+                self.pieces.extend(repeat_n((piece.section, Place::Base(position)), piece.count));
                 continue;
             }
             if let Some(earlier) = task.first_uses.take_earlier(piece) {
@@ -58,14 +67,15 @@ impl Arrangement {
                 continue;
             }
             let stored = &batch.data[piece.range.start..][..piece.stored_size];
-            match piece.class {
+            match piece.section {
                 _ if !task.compresses => {}
-                None => sink.write_all(stored).map_err(Error::Write)?,
-                Some(class) => self.spool(class, stored).map_err(Error::Spool)?,
+                Section::Layer => {}
+                Section::LargeFiles => sink.write_all(stored).map_err(Error::Write)?,
+                Section::SmallFiles(class) => self.spool(class, stored).map_err(Error::Spool)?,
             }
-            let chunks = self.classes.entry(piece.class).or_default();
+            let chunks = self.sections.entry(piece.section).or_default();
             let place = Place::Own(chunks.len() as u32);
-            self.pieces.extend(repeat_n((piece.class, place), piece.count));
+            self.pieces.extend(repeat_n((piece.section, place), piece.count));
             if chunks.len() == chunks.capacity() {
                 // Doubling could leave a hundred megabytes unused.
                 chunks.reserve_exact(chunks.len() / 8 + 64);
@@ -92,35 +102,37 @@ impl Arrangement {
         .write_all(stored)
     }
 
+    /// How many chunks stay in their layer. They come first.
+    pub fn count_in_layer(&self) -> usize {
+        self.sections.get(&Section::Layer).map_or(0, Vec::len)
+    }
+
     /// Appends the small files. Returns the chunks in blob order, and each piece's place.
-    /// Chunks that stay `in_layer` keep their offsets in the tar.
-    pub fn finish(
-        self,
-        in_layer: bool,
-        sink: &mut impl Write,
-    ) -> Result<(Vec<Chunk>, Vec<Place>), Error> {
+    /// Chunks that stay in their layer keep their offsets in the tar.
+    pub fn finish(self, sink: &mut impl Write) -> Result<(Vec<Chunk>, Vec<Place>), Error> {
+        let in_layer = self.count_in_layer();
         for spool in self.spools.into_values() {
             append(spool, sink)?;
         }
-        let mut chunks = Vec::with_capacity(self.classes.values().map(Vec::len).sum());
+        let mut chunks = Vec::with_capacity(self.sections.values().map(Vec::len).sum());
         let mut starts = BTreeMap::new();
-        for (class, members) in self.classes {
-            starts.insert(class, chunks.len() as u32);
+        for (section, members) in self.sections {
+            starts.insert(section, chunks.len() as u32);
             chunks.extend(members);
         }
         let mut offset = 0;
         let mut block = 0;
         for (chunk, index) in chunks.iter_mut().zip(0..) {
             (chunk.index, chunk.block) = (index, block as u32);
-            if !in_layer {
+            if index as usize >= in_layer {
                 chunk.stored_offset = offset;
+                offset += u64::from(chunk.stored_size);
             }
-            offset += u64::from(chunk.stored_size);
             block += blocks(chunk.size.into());
         }
         limits::BLOB_BYTES.check(offset)?;
-        let places = self.pieces.into_iter().map(|(class, place)| match place {
-            Place::Own(position) => Place::Own(starts[&class] + position),
+        let places = self.pieces.into_iter().map(|(section, place)| match place {
+            Place::Own(position) => Place::Own(starts[&section] + position),
             borrowed => borrowed,
         });
         Ok((chunks, places.collect()))

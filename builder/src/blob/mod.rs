@@ -16,8 +16,8 @@ use std::thread;
 use lazuli_rafs::codec::Digest;
 use lazuli_usage::Usage;
 
-use self::arrange::Arrangement;
 pub use self::arrange::Chunk;
+use self::arrange::{Arrangement, Section};
 pub use self::workers::Workers;
 use self::workers::{Batch, FirstUses, PendingBatch, Piece, Task};
 use crate::Builder;
@@ -25,12 +25,13 @@ use crate::entry::{Entry, Source};
 use crate::error::{Error, Fault};
 use crate::folder::Folder;
 use crate::gzip_index::GzipIndex;
+use crate::layer_index::{self, Plan, Planner};
 use crate::limits;
 use crate::listing::{self, Content};
 use crate::part::Part;
 use crate::tally::Tally;
 use crate::tar::TarReader;
-use crate::unpack::Unpacked;
+use crate::unpack::{Notes, Unpacked};
 
 /// Larger files gain nothing from lying beside others of their class.
 const SMALL_FILE: u64 = 1 << 20;
@@ -52,8 +53,15 @@ pub enum Storage {
     Blob,
     /// The same, but for the chunks that the builder's base has.
     Difference,
-    /// It stays in the part's one layer, a gzip file, and the blob only says where.
+    /// It stays in the part's one layer, a gzip file, and the blob says where, in Nydus's zran form.
     Layer { digest: Digest, size: u64 },
+    /// It stays in the part's one layer, of any kind, and the blob is a [`lazuli_rafs::layer_index`].
+    ///
+    /// What a reader could not get from the layer cheaply, such as a sparse file or a huge zstd
+    /// frame, is compressed into the blob in the same pass. If that is everything, the part is the
+    /// one that [`Self::Blob`] makes, which [`crate::Blob::is_index`] tells. Only a layer that is
+    /// mostly padding fails with [`Fault::NotIndexable`].
+    LayerIndex { digest: Digest, size: u64 },
     /// It is only hashed. The blob is of no use, but the bootstrap has every chunk's digest.
     Nowhere,
 }
@@ -69,6 +77,7 @@ pub struct PartWriter<'a, S> {
     next_serial: u32,
     storage: Storage,
     gzip_index: GzipIndex,
+    plan: Plan,
     task: Arc<Task>,
     arrangement: Arrangement,
 }
@@ -78,7 +87,10 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         let task = Task {
             first_uses: FirstUses::default(),
             base: (storage == Storage::Difference).then(|| builder.base.clone()),
-            compresses: matches!(storage, Storage::Blob | Storage::Difference),
+            compresses: matches!(
+                storage,
+                Storage::Blob | Storage::Difference | Storage::LayerIndex { .. }
+            ),
         };
         Self {
             builder,
@@ -89,6 +101,7 @@ impl<'a, S: Sink> PartWriter<'a, S> {
             next_serial: 0,
             storage,
             gzip_index: GzipIndex::default(),
+            plan: Plan::default(),
             task: task.into(),
             arrangement: Arrangement::default(),
         }
@@ -97,17 +110,30 @@ impl<'a, S: Sink> PartWriter<'a, S> {
     /// Adds a plain, gzip or zstd tar layer, and returns the SHA-256 of the tar: its diff ID.
     pub fn add_tar(&mut self, layer: impl BufRead + Send) -> Result<Digest, Error> {
         let mut gzip_index = GzipIndex::default();
-        let index = match self.storage {
-            Storage::Layer { .. } if self.listing.layer_count() > 0 => {
+        let mut planner = None;
+        let notes = match self.storage {
+            Storage::Layer { .. } | Storage::LayerIndex { .. }
+                if self.listing.layer_count() > 0 =>
+            {
                 return Err(Fault::Limit(limits::BLOBS).into());
             }
-            Storage::Layer { size, .. } => Some((size, &mut gzip_index)),
-            _ => None,
+            Storage::Layer { size, .. } => Notes::Zran(size, &mut gzip_index),
+            Storage::LayerIndex { size, .. } => {
+                let (new, events) = Planner::new(size);
+                planner = Some(new);
+                Notes::LayerIndex(events)
+            }
+            _ => Notes::Nothing,
         };
         let diff_id = thread::scope(|scope| {
-            let mut tar = Unpacked::spawn(scope, layer, index)?;
+            let mut tar = Unpacked::spawn(scope, layer, notes)?;
+            tar.planner = planner;
             self.add(TarReader::new(&mut tar))?;
-            Ok(tar.finish().map_err(Fault::from)?)
+            let diff_id = tar.finish().map_err(Fault::from)?;
+            if let Some(planner) = tar.planner {
+                self.plan = planner.finish().map_err(Fault::from)?;
+            }
+            Ok(diff_id)
         });
         self.gzip_index = gzip_index;
         diff_id
@@ -140,14 +166,18 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         file: &Entry,
         size: u64,
     ) -> Result<(), Error> {
-        let start = match self.storage {
-            Storage::Layer { .. } => source
-                .content_offset()
-                .ok_or_else(|| Fault::NotIndexable("it is a sparse file").at(&file.path))?,
-            _ => 0,
+        let start = match (self.storage, source.content_offset()) {
+            (Storage::Layer { .. }, None) => {
+                return Err(Fault::NotIndexable("it is a sparse file").at(&file.path));
+            }
+            (Storage::Layer { .. } | Storage::LayerIndex { .. }, start) => start,
+            _ => None,
         };
-        let class = (size <= SMALL_FILE && self.task.compresses)
-            .then(|| Usage::of(&file.path, file.attributes.mode.into()));
+        let section = if size <= SMALL_FILE && self.task.compresses {
+            Section::SmallFiles(Usage::of(&file.path, file.attributes.mode.into()))
+        } else {
+            Section::LargeFiles
+        };
         let chunk_size = u64::from(self.builder.chunk_size);
         let mut offset = 0;
         while offset < size {
@@ -164,14 +194,18 @@ impl<'a, S: Sink> PartWriter<'a, S> {
             let chunk = &mut batch.data[range.clone()];
             // All whole chunks in a hole are alike, so only the first is read and hashed.
             let count = (source.hole_ahead() / chunk_size).max(1);
-            source.read_content(chunk).map_err(|fault| fault.at(&file.path))?;
+            let stays = match start {
+                Some(_) => source.read_chunk_in_place(chunk),
+                None => source.read_content(chunk).map(|()| false),
+            };
+            let stays = stays.map_err(|fault| fault.at(&file.path))?;
             source.skip_hole((count - 1) * chunk_size);
             batch.pieces.push(Piece {
                 serial: self.next_serial,
                 count: count as usize,
                 range,
-                class,
-                tar_offset: start + offset,
+                section: if stays { Section::Layer } else { section },
+                tar_offset: start.unwrap_or(0) + offset,
                 digest: [0; 32],
                 in_base: None,
                 stored_size: length,
@@ -214,13 +248,18 @@ impl<'a, S: Sink> PartWriter<'a, S> {
         let Self { mut sink, listing, arrangement, task, .. } = self;
         // Its digests make room for the blob's tables and the listing.
         drop(task);
-        let in_layer = matches!(self.storage, Storage::Layer { .. });
-        let (mut chunks, places) = arrangement.finish(in_layer, &mut sink)?;
+        let in_layer = arrangement.count_in_layer();
+        let (mut chunks, places) = arrangement.finish(&mut sink)?;
         let blob = match self.storage {
             _ if chunks.is_empty() => None,
             Storage::Layer { digest, size } => {
                 let table = zran::table(&mut chunks, &self.gzip_index)?;
                 Some(trailer::for_layer(sink, &chunks, &table, digest, size))
+            }
+            Storage::LayerIndex { digest, size } if in_layer > 0 => {
+                let (in_layer, converted) = chunks.split_at(in_layer);
+                let located = layer_index::locate(in_layer, converted, &self.plan)?;
+                Some(trailer::for_layer_index(sink, &chunks, converted, located, digest, size))
             }
             _ => Some(trailer::after_chunks(sink, &chunks)),
         };

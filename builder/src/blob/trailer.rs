@@ -4,6 +4,7 @@
 use std::io;
 
 use lazuli_rafs::codec::{Compressor, Digest, Digester};
+use lazuli_rafs::layer_index;
 use lazuli_rafs::layout::{
     BLOCK_SIZE, BlobEntry, CONTEXT_MAGIC, ContextEntryV1, ContextEntryV2, ContextHeader, TocEntry,
     blob_feature, blocks,
@@ -11,6 +12,7 @@ use lazuli_rafs::layout::{
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Chunk, Sink, zran};
+use crate::layer_index::Located;
 use crate::part::Blob;
 
 const FEATURES: u32 = blob_feature::ALIGNED
@@ -19,6 +21,7 @@ const FEATURES: u32 = blob_feature::ALIGNED
     | blob_feature::HAS_TOC
     | blob_feature::CAP_TAR_TOC;
 const IN_LAYER: u32 = blob_feature::CHUNK_INFO_V2 | blob_feature::ZRAN | blob_feature::SEPARATE;
+const LAYER_INDEX: u32 = blob_feature::ALIGNED | blob_feature::SEPARATE | blob_feature::LAYER_INDEX;
 const TOC_STORED: u32 = 1;
 const TOC_ZSTD: u32 = 2;
 /// Every node downloads a gzip index before it mounts.
@@ -68,6 +71,43 @@ pub fn for_layer(
     Ok(blob)
 }
 
+/// Ends and commits the index of the layer with this digest and size. Of all `chunks`, the
+/// `converted` ones have been written.
+pub fn for_layer_index(
+    mut sink: impl Sink,
+    chunks: &[Chunk],
+    converted: &[Chunk],
+    located: Located<'_>,
+    digest: Digest,
+    layer_size: u64,
+) -> io::Result<Blob> {
+    let windows_offset: u64 = converted.iter().map(|chunk| u64::from(chunk.stored_size)).sum();
+    let mut size = windows_offset;
+    for bytes in located.windows.into_iter().chain([layer_index::MAGIC, &digest]) {
+        sink.write_all(bytes)?;
+        size += bytes.len() as u64;
+    }
+    let index_digest = sink.commit()?;
+    let entry = BlobEntry {
+        id: id(digest),
+        chunk_count: (chunks.len() as u32).into(),
+        digester: (Digester::Blake3 as u32).into(),
+        features: LAYER_INDEX.into(),
+        compressed_size: layer_size.into(),
+        uncompressed_size: uncompressed_size(chunks).into(),
+        context_offset: windows_offset.into(),
+        meta_digest: index_digest,
+        meta_size: size.into(),
+        index_version: layer_index::VERSION.into(),
+        ..FromZeros::new_zeroed()
+    };
+    Ok(Blob { digest: index_digest, size, entry, locations: located.locations })
+}
+
+fn uncompressed_size(chunks: &[Chunk]) -> u64 {
+    chunks.iter().map(|chunk| blocks(chunk.size.into()) * BLOCK_SIZE).sum()
+}
+
 fn id(digest: Digest) -> [u8; 64] {
     let mut id = [0; 64];
     id.copy_from_slice(hex::encode(digest).as_bytes());
@@ -113,12 +153,11 @@ impl<S: Sink> Trailer<S> {
         let mut toc = self.toc.as_bytes().to_vec();
         toc.extend(tar_header("rafs.blob.toc", toc.len() as u64)?.as_bytes());
         self.put(&toc)?;
-        let block_count: u64 = chunks.iter().map(|chunk| blocks(chunk.size.into())).sum();
         let entry = BlobEntry {
             chunk_count: header.entries,
             digester: (Digester::Blake3 as u32).into(),
             features: header.features,
-            uncompressed_size: (block_count * BLOCK_SIZE).into(),
+            uncompressed_size: uncompressed_size(chunks).into(),
             toc_size: (toc.len() as u32).into(),
             toc_digest: Digester::Sha256.digest(&toc),
             context_compressor: header.compressor,
@@ -127,7 +166,7 @@ impl<S: Sink> Trailer<S> {
             context_uncompressed_size: header.uncompressed_size,
             ..FromZeros::new_zeroed()
         };
-        Ok(Blob { digest: self.sink.commit()?, size: self.offset, entry })
+        Ok(Blob { digest: self.sink.commit()?, size: self.offset, entry, locations: Vec::new() })
     }
 
     fn put(&mut self, bytes: &[u8]) -> io::Result<()> {

@@ -7,9 +7,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::{io, thread};
 
 use lazuli_rafs::codec::{Digest, Digester};
-use lazuli_usage::Usage;
 use parking_lot::Mutex;
 
+use super::arrange::Section;
 use super::compress::ChunkCompressor;
 use crate::Base;
 use crate::error::Error;
@@ -31,9 +31,8 @@ pub struct Piece {
     pub count: usize,
     /// Where it lies in the batch. Once compressed, it fills only `stored_size` bytes of that.
     pub range: Range<usize>,
-    /// `None` for a large file.
-    pub class: Option<Usage>,
-    /// Where it lies in the layer's tar, if that is needed.
+    pub section: Section,
+    /// Where it lies in the layer's tar, if it stays there.
     pub tar_offset: u64,
     pub digest: Digest,
     /// The position of its twin in the base.
@@ -131,7 +130,8 @@ fn process(mut batch: Batch, task: &Task, compressor: &mut ChunkCompressor) -> i
         let chunk = &mut batch.data[piece.range.clone()];
         piece.digest = Digester::Blake3.digest(chunk);
         piece.in_base = task.base.as_ref().and_then(|base| base.find(&piece.digest));
-        if piece.in_base.is_none() && task.first_uses.note(piece) && task.compresses {
+        let is_new = piece.in_base.is_none() && task.first_uses.note(piece);
+        if is_new && task.compresses && piece.section != Section::Layer {
             piece.stored_size = compressor.shrink(chunk)?;
         }
     }

@@ -103,9 +103,12 @@ impl<'a> BlobTable<'a> {
     pub fn records(&self) -> impl Iterator<Item = ChunkRecord> {
         self.blobs.iter().zip(0..).flat_map(|((entry, chunks), blob_index): (_, u32)| {
             let in_layer = entry.features.get() & blob_feature::ZRAN != 0;
+            let mut own = self.parts.iter().filter_map(|part| part.content.blob.as_ref());
+            let blob = own.find(|blob| blob.entry == **entry);
+            let locations = blob.map_or(&[][..], |blob| &blob.locations);
             chunks.iter().map(move |chunk| {
                 let is_compressed = in_layer || chunk.stored_size != chunk.size;
-                ChunkRecord {
+                let mut record = ChunkRecord {
                     digest: chunk.digest,
                     blob_index: blob_index.into(),
                     flags: if is_compressed { CHUNK_COMPRESSED } else { 0 }.into(),
@@ -115,7 +118,11 @@ impl<'a> BlobTable<'a> {
                     uncompressed_offset: (u64::from(chunk.block) * BLOCK_SIZE).into(),
                     index: chunk.index.into(),
                     ..FromZeros::new_zeroed()
+                };
+                if let Some(location) = locations.get(chunk.index as usize) {
+                    location.write_to(&mut record);
                 }
+                record
             })
         })
     }

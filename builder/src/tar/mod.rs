@@ -113,6 +113,16 @@ impl Source for TarReader<'_> {
         (self.tar.limit() == self.content.size).then(|| self.tar.get_ref().position())
     }
 
+    fn read_chunk_in_place(&mut self, chunk: &mut [u8]) -> Result<bool, Fault> {
+        let start = self.tar.get_ref().position();
+        let place = start..start + chunk.len() as u64;
+        if let Some(planner) = &mut self.tar.get_mut().planner {
+            planner.expect_chunk(&place);
+        }
+        self.read_content(chunk)?;
+        Ok(self.tar.get_mut().planner.as_mut().is_none_or(|planner| planner.can_reach(&place)))
+    }
+
     fn hole_ahead(&self) -> u64 {
         self.content.hole_ahead()
     }

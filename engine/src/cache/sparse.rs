@@ -329,6 +329,7 @@ mod tests {
             stored_size: size,
             decoded_size: size,
             compressor: Compressor::None,
+            checkpoint: Default::default(),
         };
         let chunk = Chunk { page, size, index: 0, frame, offset_in_frame: 0, digest: [1; 32] };
         file.write(&chunk, bytes, true).map(|()| file.commit())

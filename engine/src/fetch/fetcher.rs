@@ -51,7 +51,7 @@ pub struct Fetcher {
 pub(crate) struct Download<'a> {
     fetcher: &'a Fetcher,
     digest: &'a Digest,
-    transfer: Transfer,
+    transfer: &'a Transfer,
     body: Body,
     /// Received and not yet taken. It starts at `position` in the blob.
     piece: Bytes,
@@ -87,10 +87,10 @@ impl Fetcher {
         digest: &'a Digest,
         range: Range<u64>,
         priority: Priority,
-        transfer: Transfer,
+        transfer: &'a Transfer,
     ) -> Result<Download<'a>> {
         let position = range.start;
-        let body = self.request(digest, range, priority, &transfer).await?;
+        let body = self.request(digest, range, priority, transfer).await?;
         Ok(Download { fetcher: self, digest, transfer, body, piece: Bytes::new(), position })
     }
 
@@ -216,7 +216,7 @@ impl Download<'_> {
     async fn receive(&mut self) -> Result<()> {
         let ended = || Error::Unavailable(self.digest.to_string());
         self.piece = self.body.next().await.ok_or_else(ended)??;
-        self.fetcher.count_arrival(&self.transfer, &self.piece);
+        self.fetcher.count_arrival(self.transfer, &self.piece);
         Ok(())
     }
 }

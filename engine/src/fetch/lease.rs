@@ -1,17 +1,21 @@
 //! The right to fetch some neighbouring chunks, and the one request that fetches, checks and stores them.
+//!
+//! Frames of an indexed gzip layer also need their windows, which a second request brings meanwhile.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use lazuli_rafs::Overlap;
 use lazuli_rafs::layout::BLOCK_SIZE;
+use lazuli_rafs::{Frame, Overlap, layer_index};
 
 use crate::blob::Blob;
+use crate::fetch::fetcher::Download;
 use crate::fetch::flights::Flight;
 use crate::fetch::priority::Priority;
 use crate::fetch::scheduler::Transfer;
+use crate::fetch::windows::{WindowRange, Windows};
 use crate::{Error, Result};
 
 /// A request reads through this many bytes of chunks that the image does not use, rather than end.
@@ -30,13 +34,19 @@ pub struct Lease {
     chunks: Range<usize>,
     /// The chunks that a reader waits for, which it gets even if the cache has no room for them.
     awaited: Range<usize>,
+    windows: WindowRange,
 }
 
 /// Checked chunks that the cache did not take, by their positions.
 pub type UncachedChunks = Vec<(usize, Vec<u8>)>;
 
-/// Frames as they are stored, each with the positions of its chunks.
+/// Frames as they are stored, each after its window and with the positions of its chunks.
 type Batch = Vec<(Range<usize>, Bytes)>;
+
+/// What it takes to decode a frame. A false table may give one far more stored bytes than decoded ones.
+fn work_size(frame: &Frame) -> u64 {
+    frame.decoded_size.max(frame.stored_size).into()
+}
 
 impl Lease {
     /// Takes the first run of missing chunks off `wanted`, up to about `max_bytes` as stored.
@@ -73,17 +83,18 @@ impl Lease {
             start -= 1;
             written_size += size_of(start);
         }
-        let mut decoded_size = u64::from(chunks[start].frame.decoded_size);
+        let mut decoded_size = work_size(&chunks[start].frame);
+        let mut windows = WindowRange::of(&chunks[start].frame);
         while end < chunks.len() && is_missing(end) && written_size < MAX_DECODED_SIZE {
             if !in_frame_before(end) {
                 let frame = &chunks[end].frame;
                 let reached = chunks[end - 1].frame.stored().end;
-                decoded_size += u64::from(frame.decoded_size);
+                decoded_size += work_size(frame);
                 let continues = end < wanted.end
                     && frame.offset.saturating_sub(reached) <= MAX_GAP
                     && reached - chunks[start].frame.offset < max_bytes
                     && decoded_size <= MAX_DECODED_SIZE;
-                if !continues {
+                if !continues || !windows.try_add(frame) {
                     break;
                 }
             }
@@ -92,7 +103,7 @@ impl Lease {
         }
         wanted.start = end.min(wanted.end);
         let flight = flights.begin(blob.fetcher.id, Some(priority), blob.pages_of(start..end));
-        Some(Self { blob: blob.clone(), flight, priority, chunks: start..end, awaited })
+        Some(Self { blob: blob.clone(), flight, priority, chunks: start..end, awaited, windows })
     }
 
     /// Counts against the link's window from this call on. A corrupt chunk does not stop the others.
@@ -105,8 +116,23 @@ impl Lease {
             self.blob.digest,
             leased[0].page
         );
-        let transfer = self.blob.fetcher.share.begin(self.priority, range.end - range.start);
+        let size = range.end - range.start + self.windows.size();
+        let transfer = self.blob.fetcher.share.begin(self.priority, size);
         Arc::new(self).download(range, transfer)
+    }
+
+    /// Asks for a range of [`Frame::stored`]. Returns the answer, and the offset that its blob starts at.
+    async fn request<'a>(
+        &'a self,
+        range: Range<u64>,
+        transfer: &'a Transfer,
+    ) -> Result<(Download<'a>, u64)> {
+        let Blob { fetcher, digest, index, .. } = &*self.blob;
+        let (digest, range, origin) = match index.as_ref().zip(layer_index::in_index(&range)) {
+            Some((index, range)) => (&index.digest, range, layer_index::INDEX_START),
+            None => (digest, range, 0),
+        };
+        Ok((fetcher.download(digest, range, self.priority, transfer).await?, origin))
     }
 
     async fn download(
@@ -114,8 +140,10 @@ impl Lease {
         range: Range<u64>,
         transfer: Transfer,
     ) -> Result<UncachedChunks> {
-        let Blob { fetcher, digest, table, .. } = &*self.blob;
-        let mut download = fetcher.download(digest, range, self.priority, transfer).await?;
+        let Blob { fetcher, digest, table, index, .. } = &*self.blob;
+        let windows = Windows::fetch(&self.blob, &self.windows, self.priority, &transfer);
+        let ((mut download, origin), windows) =
+            tokio::try_join!(biased; self.request(range, &transfer), windows)?;
         let mut frames =
             table.chunks()[self.chunks.clone()].chunk_by(|a, b| a.frame == b.frame).peekable();
         let mut overlap = Overlap::default();
@@ -125,15 +153,17 @@ impl Lease {
             let mut batch = Batch::new();
             let mut decoded_size = 0;
             while let Some(members) = frames.next_if(|members| {
-                let has_arrived = download.has_reached(members[0].frame.stored().end);
+                let has_arrived = download.has_reached(members[0].frame.stored().end - origin);
                 batch.is_empty() || (has_arrived && decoded_size < MAX_BATCH_SIZE)
             }) {
                 let frame = &members[0].frame;
-                let stored = overlap.complete(frame, download.take(overlap.missing(frame)).await?);
+                let missing = overlap.missing(frame);
+                let missing = download.take(missing.start - origin..missing.end - origin).await?;
+                let stored = windows.prepend(frame, overlap.complete(frame, missing));
                 self.blob.received_bytes.fetch_add(stored.len() as u64, Relaxed);
                 batch.push((position..position + members.len(), stored));
                 position += members.len();
-                decoded_size += u64::from(frame.decoded_size).max(BLOCK_SIZE);
+                decoded_size += work_size(frame).max(BLOCK_SIZE);
             }
             match (self.clone().store(batch).await, &mut outcome) {
                 (Ok(more), Ok(uncached)) => uncached.extend(more),
@@ -144,6 +174,9 @@ impl Lease {
         }
         if outcome.is_err() {
             fetcher.forget(digest);
+            if let Some(index) = index {
+                fetcher.forget(&index.digest);
+            }
         }
         outcome
     }

@@ -17,3 +17,4 @@ pub mod prefetch;
 pub mod priority;
 pub mod retry;
 pub mod scheduler;
+mod windows;

@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::num::NonZero;
+use std::ops::Range;
 
 use bytes::Bytes;
 use lazuli_builder::{Builder, Options, Sink, Storage};
 use lazuli_image::RafsManifest;
-use lazuli_rafs::Bootstrap;
 use lazuli_rafs::codec::Digester;
 use lazuli_rafs::layout::{BLOCK_SIZE, blocks};
 use lazuli_rafs::oci::{BLOB_MEDIA_TYPE, BOOTSTRAP_ANNOTATION, BOOTSTRAP_PATH, PACK_ANNOTATION};
 use lazuli_rafs::pack::{FrameRecord, Index, Run};
+use lazuli_rafs::{Blob, Bootstrap, ChunkTable, layer_index};
 use lazuli_registry::oci::{Digest, MediaType};
 use lazuli_registry::{Document, sha256};
 use lazuli_smoke::layers::{Item, Layer};
@@ -38,6 +39,33 @@ impl Sink for BlobBuffer<'_> {
     }
 }
 
+/// Whether every chunk of an indexed layer decodes to its digest.
+pub fn has_right_indexed_chunks(
+    blob: &Blob,
+    table: &ChunkTable,
+    layer: &[u8],
+    index: &[u8],
+) -> bool {
+    let windows = &index[blob.layer_index().unwrap().windows_offset as usize..];
+    let cut = |bytes: &[u8], range: Range<u64>| {
+        bytes.get(range.start as usize..range.end as usize).unwrap_or_default().to_vec()
+    };
+    let mut scratch = Vec::new();
+    let mut is_right = true;
+    for members in table.chunks().chunk_by(|a, b| a.frame == b.frame) {
+        let frame = members[0].frame;
+        let mut stored = cut(windows, frame.window().unwrap_or_default());
+        stored.extend(match layer_index::in_index(&frame.stored()) {
+            Some(range) => cut(index, range),
+            None => cut(layer, frame.stored()),
+        });
+        is_right &= table
+            .decode(&members[0], &stored, &mut scratch)
+            .is_ok_and(|frame| members.iter().all(|chunk| table.verified(chunk, frame).is_ok()));
+    }
+    is_right
+}
+
 /// An image's parts, which can be changed until it is published.
 #[derive(Clone)]
 pub struct SimImage {
@@ -52,13 +80,27 @@ pub struct SimImage {
 impl SimImage {
     /// Builds an image of these tars.
     pub fn build(layers: &[Vec<u8>], chunk_size: u32) -> Self {
+        Self::with_storage(layers, chunk_size, |_| Storage::Blob)
+    }
+
+    /// Builds an image whose data stays in these layers, which its repository holds too.
+    pub fn index(layers: &[Vec<u8>], chunk_size: u32) -> Self {
+        let mut image = Self::with_storage(layers, chunk_size, |layer| Storage::LayerIndex {
+            digest: Digester::Sha256.digest(layer),
+            size: layer.len() as u64,
+        });
+        image.blobs.extend(layers.iter().map(|layer| (sha256(layer), layer.clone().into())));
+        image
+    }
+
+    fn with_storage(layers: &[Vec<u8>], chunk_size: u32, storage: fn(&[u8]) -> Storage) -> Self {
         let options = Options { chunk_size, threads: NonZero::<usize>::MIN, ..Options::default() };
         let builder = Builder::new(&options, Default::default()).unwrap();
         let mut blobs = HashMap::new();
         let mut parts = Vec::new();
         for layer in layers {
             let mut blob = Vec::new();
-            let mut part = builder.part(Storage::Blob, BlobBuffer(&mut blob));
+            let mut part = builder.part(storage(layer), BlobBuffer(&mut blob));
             part.add_tar(&layer[..]).unwrap();
             parts.push(part.finish().unwrap());
             blobs.insert(sha256(&blob), blob.into());
@@ -84,7 +126,15 @@ impl SimImage {
         self.blobs.insert(digest(&stolen), blob);
     }
 
-    fn parsed(&self) -> Bootstrap {
+    /// Changes what the registry holds under a digest.
+    pub fn damage(&mut self, digest: &Digest, change: impl FnOnce(&mut [u8])) {
+        let mut blob = self.blobs[digest].to_vec();
+        change(&mut blob);
+        self.blobs.insert(digest.clone(), blob.into());
+    }
+
+    /// Its bootstrap.
+    pub fn parsed(&self) -> Bootstrap {
         Bootstrap::parse(self.bootstrap.clone().into()).unwrap()
     }
 

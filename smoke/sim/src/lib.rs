@@ -8,7 +8,7 @@ mod image;
 mod node;
 mod registry;
 
-pub use self::image::{BlobBuffer, SimImage};
+pub use self::image::{BlobBuffer, SimImage, has_right_indexed_chunks};
 pub use self::node::{Mount, SimNode, simulate};
 pub use self::registry::{Fault, SimRegistry, SimRepository};
 

@@ -61,6 +61,7 @@ pub struct SimRepository {
     blobs: HashMap<Digest, Bytes>,
     faults: Mutex<Faults>,
     pub requests: AtomicU64,
+    ranges: Mutex<Vec<(Digest, Range<u64>)>>,
 }
 
 impl SimRegistry {
@@ -82,6 +83,7 @@ impl SimRegistry {
             blobs,
             faults: Mutex::new(Box::new(|| None)),
             requests: AtomicU64::new(0),
+            ranges: Mutex::default(),
         })
     }
 
@@ -104,8 +106,15 @@ impl SimRepository {
         *self.faults.lock() = Box::new(choose);
     }
 
+    /// The ranges of a blob that have been asked for.
+    pub fn ranges_of(&self, blob: &Digest) -> Vec<Range<u64>> {
+        let ranges = self.ranges.lock();
+        ranges.iter().filter(|(digest, _)| digest == blob).map(|(_, range)| range.clone()).collect()
+    }
+
     async fn answer(&self, digest: &Digest, range: Range<u64>) -> Result<Body> {
         self.requests.fetch_add(1, Relaxed);
+        self.ranges.lock().push((digest.clone(), range.clone()));
         let fault = self.faults.lock()();
         let host = self.registry.host.clone();
         let deadline = Options::default().deadline();
