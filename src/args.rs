@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use lazuli_engine::{Holder, OpenRequest, Prefetch};
+use anyhow::{Context, Result};
+use lazuli_engine::{CompanionPrefix, Holder, OpenRequest, Prefetch};
 use lazuli_registry::{Options, Reference};
 
 #[derive(clap::Args)]
@@ -55,10 +55,30 @@ pub struct CacheArgs {
     pub folder: PathBuf,
 }
 
-/// A converted image.
+#[derive(clap::Args)]
+pub struct CompanionArgs {
+    /// Where ordinary images have their companions, as HOST/PATH; all who can push there are trusted
+    #[arg(long, value_name = "PREFIX", env = "LAZULI_COMPANIONS")]
+    companions: Option<String>,
+}
+
+impl CompanionArgs {
+    /// An empty prefix is none, so that a flag can undo the variable.
+    pub fn prefix(&self) -> Result<Option<CompanionPrefix>> {
+        let given = self.companions.as_deref().filter(|prefix| !prefix.is_empty());
+        Ok(given.map(str::parse).transpose()?)
+    }
+
+    /// For a command that writes a companion.
+    pub fn required_prefix(&self) -> Result<CompanionPrefix> {
+        self.prefix()?.context("say where companions go, with --companions or LAZULI_COMPANIONS")
+    }
+}
+
+/// A converted image, or one with a companion.
 #[derive(clap::Args)]
 pub struct ImageArgs {
-    /// A RAFS v6 image
+    /// A RAFS v6 image, or an ordinary one that has a companion
     pub image: Reference,
     /// Take this platform from an index [default: this machine's]
     #[arg(long, value_name = "OS/ARCH")]
@@ -66,6 +86,8 @@ pub struct ImageArgs {
     /// Serve an ordinary image from its RAFS referrer, which its signature does not cover
     #[arg(long, env = "LAZULI_FOLLOW_REFERRERS")]
     follow_referrers: bool,
+    #[command(flatten)]
+    pub companions: CompanionArgs,
     #[command(flatten)]
     pub cache: CacheArgs,
     #[command(flatten)]
@@ -99,6 +121,7 @@ impl ImageArgs {
             prefetch,
             follow_referrers: self.follow_referrers,
             identity: Default::default(),
+            companions: self.companions.prefix()?.map(Into::into),
         })
     }
 }

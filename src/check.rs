@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use indicatif::DecimalBytes;
-use lazuli_converter::{Checked, Options};
+use lazuli_converter::{Checked, CompanionFinder, Options};
 use lazuli_registry::oci::Platform;
 use lazuli_registry::{Client, Reference, parse_platform};
 use tokio::runtime::Runtime;
 
-use crate::args::{RegistryArgs, ReportArgs};
+use crate::args::{CompanionArgs, RegistryArgs, ReportArgs};
 use crate::progress::{downloads, printable, show_notices};
 
 #[derive(clap::Args)]
@@ -29,6 +29,8 @@ pub struct Check {
     #[arg(long, value_name = "SRC")]
     source: Option<Reference>,
     #[command(flatten)]
+    companions: CompanionArgs,
+    #[command(flatten)]
     common: Common,
 }
 
@@ -47,19 +49,23 @@ impl Check {
         let client = Client::new(registry.options()?);
         let image = client.open(&image)?;
         let source = self.source.map(|source| client.open(&source)).transpose()?;
+        let prefix = self.companions.prefix()?;
+        let finder = prefix.map(|prefix| CompanionFinder::new(prefix.into(), client));
         let images = Runtime::new()?.block_on(async {
-            lazuli_converter::check(&image, source.as_ref(), &platform, &downloads("checking"))
+            let show = downloads("checking");
+            lazuli_converter::check(&image, source.as_ref(), finder.as_ref(), &platform, &show)
                 .await
         })?;
         report.print(&serde_json::json!({ "images": images }), |out| {
             images.iter().try_for_each(|image| out.write_all(describe(image).as_bytes()))
         })?;
-        match images.iter().flat_map(|image| &image.differences).next() {
-            Some(first) => {
-                bail!("the image is not its source: {} {}", first.path, first.problem)
-            }
-            None => Ok(()),
-        }
+        let Some((image, first)) =
+            images.iter().find_map(|image| Some((image, image.differences.first()?)))
+        else {
+            return Ok(());
+        };
+        let what = if image.companion.is_some() { "companion's tree" } else { "image" };
+        bail!("the {what} is not its source: {} {}", first.path, first.problem)
     }
 }
 

@@ -67,7 +67,7 @@ impl Inspect {
             })
         });
         let report = serde_json::json!({
-            "image": self.image.image, "digest": info.digest, "config": config, "entries": entries, "bytes": bytes,
+            "image": self.image.image, "digest": info.digest, "companion": info.companion, "config": config, "entries": entries, "bytes": bytes,
             "bootstrap_bytes": bootstrap.bytes().len(), "chunk_size": bootstrap.chunk_size(), "blobs": info.blobs, "pack": pack,
         });
         self.report.print(&report, |out| {
@@ -77,6 +77,10 @@ impl Inspect {
                 .filter_map(|key| config["config"][key].as_array())
                 .flatten();
             writeln!(out, "image      {}\ndigest     {}", self.image.image, info.digest)?;
+            match &info.companion {
+                Some(companion) => writeln!(out, "companion  {companion}")?,
+                None => writeln!(out, "companion  none; a RAFS image needs none")?,
+            }
             writeln!(
                 out,
                 "platform   {}/{}",

@@ -4,6 +4,7 @@ mod args;
 mod check;
 mod convert;
 mod disks;
+mod index;
 mod look;
 mod manual;
 #[cfg(target_os = "linux")]
@@ -23,6 +24,8 @@ use clap::Parser;
 enum Command {
     /// Convert an OCI image to a RAFS v6 image
     Convert(convert::Convert),
+    /// Give an ordinary image a companion, so that it starts lazily by its own name
+    Index(index::Index),
     /// Make a RAFS v6 image of a folder
     Build(convert::Build),
     /// Turn a RAFS v6 image back into an ordinary one
@@ -52,6 +55,7 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Node(command) => return command.run(),
         Command::Convert(convert) => convert.run(),
+        Command::Index(index) => index.run(),
         Command::Build(build) => build.run(),
         Command::Export(export) => export.run(),
         Command::Check(check) => check.run(),

@@ -16,7 +16,7 @@ use lazuli_protocol::{FscacheNames, Mount, Opened, Request, Transport, View};
 /// The daemon keeps the image open until this is dropped, and after that while it serves a mount of it.
 pub struct OpenImage {
     client: Client,
-    /// This names the image by digest, because a tag may move.
+    /// This names the image and its companion by digest, because a tag may move.
     request: OpenRequest,
     transport: Transport,
     pub info: Summary,
@@ -30,7 +30,7 @@ impl Client {
         let Opened { summary, fscache } =
             self.ask_across_restarts(&Request::Open(request.clone().into(), transport))?;
         let digest = summary.digest.parse().map_err(io::Error::other)?;
-        request.reference = request.reference.with_digest(digest);
+        request = request.pinned(digest, summary.companion.as_ref());
         Ok(OpenImage { client: self, request, transport, info: summary, fscache })
     }
 }

@@ -39,7 +39,7 @@ impl<'a> Job<'a> {
             self.notice(format!("the base has no image for {}", format_platform(platform)));
             return Ok(None);
         };
-        let tree = image.open(repository).await.map_err(Error::in_base)?.tree;
+        let tree = image.open(&repository.clone().into()).await.map_err(Error::in_base)?.tree;
         let chunk_size = tree.bootstrap.chunk_size();
         if chunk_size != self.options.builder.chunk_size {
             return Err(Error::BaseChunkSize(chunk_size >> 10));

@@ -1,23 +1,28 @@
-//! Verifies a converted image: its documents, its bootstrap, every chunk, and its start-up pack.
+//! Verifies a converted image or a companion: its documents, its bootstrap, every chunk, and its start-up pack.
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use lazuli_image::{Content, PackIndex, SpooledBlob, annotation};
+use lazuli_image::{
+    CompanionFinder, Content, ImageSource, PackIndex, RafsManifest, SpooledBlob, TemporaryStorage,
+    annotation,
+};
 use lazuli_rafs::codec::{Digest, Digester};
 use lazuli_rafs::layout::{BLOCK_SIZE, MAX_BOOTSTRAP_SIZE};
 use lazuli_rafs::oci::{MAX_BOOTSTRAP_LAYER_SIZE, SEAL_ANNOTATION};
 use lazuli_rafs::pack::seal;
 use lazuli_registry::oci::{self, Platform};
-use lazuli_registry::{Repository, format_platform, sha256};
+use lazuli_registry::{Reference, Repository, format_platform, sha256};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::blocking;
-use crate::compare::{Difference, compare_with_source};
+use crate::compare::{Difference, compare_with_source, find_original};
 use crate::converted::Converted;
+use crate::ordinary::{self, Ordinary};
 use crate::pipe::Hashing;
+use crate::source::SourceImage;
 use crate::{Error, Progress};
 
 /// The BLAKE3 of each chunk that the image names by another digest.
@@ -27,6 +32,8 @@ pub type Aliases = HashMap<Digest, Digest>;
 pub struct Checked {
     pub platform: String,
     pub digest: oci::Digest,
+    /// The companion of an ordinary image, by digest.
+    pub companion: Option<Reference>,
     pub blobs: usize,
     pub chunks: usize,
     /// `None` without a pack.
@@ -40,38 +47,83 @@ pub struct Checked {
 }
 
 /// Damage is an error. Differences from `source` are in the result.
+///
+/// An ordinary image is checked through the companion that `companions` finds, and that is always
+/// compared with the image's own layers.
 pub async fn check(
     repository: &Repository,
     source: Option<&Repository>,
+    companions: Option<&CompanionFinder>,
     platforms: &[Platform],
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Vec<Checked>, Error> {
+    let root = repository.resolve().await?;
+    let converted = Converted::find(repository, &root, platforms).await;
     let mut results = Vec::new();
-    for image in Converted::find(repository, &repository.resolve().await?, platforms).await? {
+    let (converted, finder) = match (converted, companions) {
+        (Err(Error::NotConverted(_)), Some(finder)) => (Vec::new(), Some(finder)),
+        (converted, _) => (converted?, None),
+    };
+    for image in converted {
         check_diff_ids(repository, &image).await?;
-        let (content, pack) = image.download(repository, progress).await?;
-        let content = Arc::new(content);
-        let pack = pack.transpose()?.map(|pack| pack.index);
-        let shared = content.clone();
-        let aliases = blocking(move || check_chunks(&shared)).await?;
-        let mut checked = Checked {
-            platform: format_platform(&image.platform),
-            digest: image.rafs.digest().clone(),
-            blobs: content.tree.tables.len(),
-            chunks: content.tree.tables.iter().map(|table| table.chunks().len()).sum(),
-            pack_pages: check_other_layers(repository, &image, &content, pack, progress).await?,
-            pack_sealed: check_seal(&image)?,
-            differing: None,
-            differences: Vec::new(),
-        };
+        let mut originals = Vec::new();
         if let Some(source) = source {
-            let (count, first) =
-                compare_with_source(&image, &content.tree, &aliases, source, progress).await?;
-            (checked.differing, checked.differences) = (Some(count), first);
+            originals.push((source, find_original(source, &image).await?));
         }
-        results.push(checked);
+        results.push(check_image(&repository.clone().into(), &image, originals, progress).await?);
+    }
+    let Some(finder) = finder else { return Ok(results) };
+    for Ordinary { document, image: own } in
+        ordinary::list(repository, &root, platforms).await?.ordinary
+    {
+        let name = repository.reference();
+        let digest = document.descriptor.digest();
+        let companion = finder.find(&TemporaryStorage, name, digest, &mut Vec::new()).await?;
+        let image =
+            Converted::with_companion(&own, RafsManifest::with_companion(&document, companion)?);
+        let blobs = finder.source(repository.clone(), &image.rafs)?;
+        let mut originals = vec![(repository, own)];
+        if let Some(source) = source {
+            originals.push((source, find_original(source, &image).await?));
+        }
+        results.push(check_image(&blobs, &image, originals, progress).await?);
     }
     Ok(results)
+}
+
+/// Compares the tree with each of `originals` in turn, until one differs.
+async fn check_image(
+    blobs: &ImageSource,
+    image: &Converted,
+    originals: Vec<(&Repository, SourceImage)>,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Checked, Error> {
+    let (content, pack) = image.download(blobs, progress).await?;
+    let content = Arc::new(content);
+    let pack = pack.transpose()?.map(|pack| pack.index);
+    let shared = content.clone();
+    let aliases = blocking(move || check_chunks(&shared)).await?;
+    let mut checked = Checked {
+        platform: format_platform(&image.platform),
+        digest: image.rafs.digest().clone(),
+        companion: image.rafs.companion().map(|companion| companion.reference.clone()),
+        blobs: content.tree.tables.len(),
+        chunks: content.tree.tables.iter().map(|table| table.chunks().len()).sum(),
+        pack_pages: check_other_layers(blobs, image, &content, pack, progress).await?,
+        pack_sealed: check_seal(image)?,
+        differing: None,
+        differences: Vec::new(),
+    };
+    for (source, original) in originals {
+        let (count, first) =
+            compare_with_source(image, &content.tree, &aliases, source, original, progress).await?;
+        checked.differing = Some(count);
+        checked.differences = first;
+        if count > 0 {
+            break;
+        }
+    }
+    Ok(checked)
 }
 
 async fn check_diff_ids(repository: &Repository, image: &Converted) -> Result<(), Error> {
@@ -125,21 +177,22 @@ fn check_chunks(content: &Content) -> Result<Aliases, Error> {
 
 /// Checks the layers that hold no chunk in use, and returns the pages in the pack.
 async fn check_other_layers(
-    repository: &Repository,
+    source: &ImageSource,
     image: &Converted,
     content: &Arc<Content>,
     pack: Option<Arc<PackIndex>>,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Option<u64>, Error> {
     let blobs = content.tree.bootstrap.blobs();
-    for layer in &image.rafs.layers()[..image.blobs.len()] {
+    let layers = image.rafs.layers();
+    for layer in &layers[..layers.len() - 1] {
         let pack = pack.clone().filter(|pack| pack.layer == *layer);
         if pack.is_none() && blobs.iter().any(|blob| blob.id == layer.digest().digest()) {
             continue;
         }
         progress(Progress::Expected(layer.size()));
         let on_bytes = |bytes| progress(Progress::Downloaded(bytes));
-        let blob = SpooledBlob::download(repository, layer, &on_bytes).await?;
+        let blob = SpooledBlob::download(source, layer, &on_bytes).await?;
         if let Some(pack) = pack {
             let content = content.clone();
             blocking(move || check_pack(&content, &pack, &blob)).await?;

@@ -14,7 +14,7 @@ use crate::check::Aliases;
 use crate::converted::Converted;
 use crate::index::leaves;
 use crate::source::{self, SourceImage};
-use crate::{Error, Job, Options, Progress, Tally};
+use crate::{Error, Job, Options, Progress, Purpose, Tally};
 
 type Result<T, E = lazuli_rafs::Error> = std::result::Result<T, E>;
 
@@ -26,20 +26,28 @@ pub struct Difference {
     pub problem: String,
 }
 
-/// How many paths differ, and the first of them.
+/// How many paths differ, and the first of them. `original` lies in `source`.
+/// Its layers must have its diff IDs.
 pub async fn compare_with_source(
     image: &Converted,
     tree: &Tree,
     aliases: &Aliases,
     source: &Repository,
+    original: SourceImage,
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<(usize, Vec<Difference>), Error> {
-    let original = find_original(source, image).await?;
     let mut options = Options { no_reuse: true, ..Options::default() };
     options.builder.chunk_size = tree.bootstrap.chunk_size();
     let options = &options;
     let tally = &Tally::default();
-    let job = Job { destination: source, options, progress, tally, bases: &[], only_hashes: true };
+    let job = Job {
+        destination: source,
+        options,
+        progress,
+        tally,
+        bases: &[],
+        purpose: Purpose::Comparison,
+    };
     progress(Progress::Expected(original.size()));
     let built = job.build_layers(source, &original.layers, None).await?;
     let same_settings = original.config.get("config") == image.config.get("config");
@@ -56,7 +64,8 @@ pub async fn compare_with_source(
     Ok((count, differences))
 }
 
-async fn find_original(source: &Repository, image: &Converted) -> Result<SourceImage, Error> {
+/// The image in `source` that `image` was made of, or else the one for its platform.
+pub async fn find_original(source: &Repository, image: &Converted) -> Result<SourceImage, Error> {
     let mut offered = Vec::new();
     let mut reason = None;
     let named =

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use lazuli_image::{Content, Image, MAX_CONFIG_SIZE, Pack, RafsManifest, TemporaryStorage};
+use lazuli_image::{
+    Content, Image, ImageSource, MAX_CONFIG_SIZE, Pack, RafsManifest, TemporaryStorage,
+};
 use lazuli_rafs::oci::BOOTSTRAP_ANNOTATION;
 use lazuli_registry::oci::Platform;
 use lazuli_registry::{Document, Repository, platform_matches};
 use serde_json::Value;
 
 use crate::index::leaves;
-use crate::source::{self, Object};
+use crate::source::{self, Object, SourceImage};
 use crate::{Error, Progress};
 
 #[derive(Debug)]
@@ -18,7 +20,7 @@ pub struct Converted {
     pub manifest: Object,
     pub config: Object,
     pub platform: Platform,
-    /// The layers as the manifest has them, without the last.
+    /// The layers as the manifest has them, without the last. An ordinary image has none.
     pub blobs: Vec<Value>,
 }
 
@@ -70,6 +72,17 @@ impl Converted {
         Ok(Some(Self { platform: source::platform(&config)?, rafs, manifest, config, blobs }))
     }
 
+    /// An ordinary image as its companion makes it. `rafs` joins the two.
+    pub fn with_companion(original: &SourceImage, rafs: RafsManifest) -> Self {
+        Self {
+            rafs,
+            manifest: original.manifest.clone(),
+            config: original.config.clone(),
+            platform: original.platform.clone(),
+            blobs: Vec::new(),
+        }
+    }
+
     /// Whether a machine of this platform can run it.
     pub fn is_for(&self, platform: &Platform) -> bool {
         platform_matches(platform, &self.platform)
@@ -82,22 +95,22 @@ impl Converted {
     }
 
     /// Opens it as a node would.
-    pub async fn open(&self, repository: &Repository) -> Result<Image, Error> {
+    pub async fn open(&self, source: &ImageSource) -> Result<Image, Error> {
         let options = lazuli_image::Options::default();
         let storage = Arc::new(TemporaryStorage);
-        Ok(lazuli_image::open(self.rafs.clone(), repository, storage, &options, |_| ()).await?)
+        Ok(lazuli_image::open(self.rafs.clone(), source, storage, &options, |_| ()).await?)
     }
 
     /// Opens it, and downloads all of its file data. The second part is [`Image::pack`].
     pub async fn download(
         &self,
-        repository: &Repository,
+        source: &ImageSource,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<(Content, Option<lazuli_image::Result<Pack>>), Error> {
-        let image = self.open(repository).await?;
+        let image = self.open(source).await?;
         let layers = image.data_layers()?;
         layers.iter().for_each(|layer| progress(Progress::Expected(layer.size())));
         let on_bytes = |bytes| progress(Progress::Downloaded(bytes));
-        Ok((Content::download(repository, image.tree, &layers, &on_bytes).await?, image.pack))
+        Ok((Content::download(source, image.tree, &layers, &on_bytes).await?, image.pack))
     }
 }

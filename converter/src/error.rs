@@ -2,6 +2,7 @@
 
 use std::io;
 
+use lazuli_builder::{Fault, limits};
 use lazuli_registry::oci::Digest;
 
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +19,8 @@ pub enum Error {
     DiffId { expected: String, actual: Digest },
     #[error("cannot convert the source")]
     NotAnImage(#[from] NotAnImage),
+    #[error("the name means no image that can have a companion")]
+    NoImage(#[source] NotAnImage),
     #[error("the source has no image for {wanted} (it has {offered})")]
     Platform { wanted: String, offered: String },
     #[error("the source's {what} is invalid")]
@@ -34,6 +37,8 @@ pub enum Error {
         "the name no longer means the image that was recorded; try again, or name it by digest"
     )]
     TagMoved,
+    #[error("the companion changed while the start was recorded; try again")]
+    CompanionChanged,
     #[error("{0} is not a RAFS image; name the result of `lazuli convert`")]
     NotConverted(String),
     #[error("only sha256 digests are supported")]
@@ -91,6 +96,22 @@ impl From<lazuli_image::Error> for Error {
 impl Error {
     pub(crate) fn in_base(self) -> Self {
         Self::Base(self.into())
+    }
+
+    /// Whether a layer is sound, but cannot be read in place.
+    pub(crate) fn is_not_indexable(&self) -> bool {
+        match self {
+            Self::Layer { source, .. } => source.is_not_indexable(),
+            Self::Builder(
+                lazuli_builder::Error::Entry { source: fault, .. }
+                | lazuli_builder::Error::Layer(fault),
+            ) => match fault {
+                Fault::NotIndexable(_) => true,
+                Fault::Limit(limit) => limit.what == limits::GZIP_INDEX_BYTES.what,
+                _ => false,
+            },
+            _ => false,
+        }
     }
 
     pub(crate) fn in_layer(self, digest: &Digest) -> Self {

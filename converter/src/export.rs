@@ -18,7 +18,7 @@ use crate::converted::Converted;
 use crate::image::{point_at, set};
 use crate::index::is_index;
 use crate::pipe::{BlobWriter, Hashing, oci_digest};
-use crate::{BlobReport, Error, Job, Options, Progress, Tally, archive, in_parallel};
+use crate::{BlobReport, Error, Job, Options, Progress, Purpose, Tally, archive, in_parallel};
 
 /// The layer is a series of gzip members of this much tar, so that every core can compress.
 const MEMBER_SIZE: usize = 4 << 20;
@@ -49,13 +49,13 @@ pub async fn export(
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Exported, Error> {
     let tally = &Tally::default();
-    let job = Job { destination, options, progress, tally, bases: &[], only_hashes: false };
+    let job = Job { destination, options, progress, tally, bases: &[], purpose: Purpose::Image };
     let mut root = repository.resolve().await?;
     let has_index = is_index(root.descriptor.media_type());
     let mut entries = Vec::new();
     let mut images = Vec::new();
     for image in Converted::find(repository, &root, &options.platforms).await? {
-        let (content, _) = image.download(repository, progress).await?;
+        let (content, _) = image.download(&repository.clone().into(), progress).await?;
         let (layer, diff_id) = job.export_layer(content).await?;
         let platform = image.platform.clone();
         root = job.export_manifest(image, &layer, &diff_id).await?;

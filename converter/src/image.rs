@@ -19,11 +19,38 @@ use crate::base::BaseImage;
 use crate::blocking;
 use crate::layers::Built;
 use crate::pipe::Hashing;
-use crate::source::{self, DOCKER_CONFIG, Object, SourceImage};
-use crate::{BlobReport, Error, ImageReport, Job, LayerReport, Publish};
+use crate::source::{self, DOCKER_CONFIG, Object, SourceImage, SourceLayer};
+use crate::{BlobReport, Error, ImageReport, Job, Publish};
 
 const DOCKER_LAYER: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip";
 const FS_VERSION: &str = "6";
+
+/// The layer that holds a valid bootstrap.
+pub struct BootstrapLayer {
+    pub gzip: Vec<u8>,
+    diff_id: Digest,
+    /// The ids of the blobs that its files use.
+    used: Vec<String>,
+}
+
+impl BootstrapLayer {
+    /// Merges the parts that were made of `layers`.
+    pub async fn of(built: Built, layers: &[SourceLayer]) -> Result<Self, Error> {
+        let layers = layers.to_vec();
+        blocking(move || {
+            let bootstrap = built.bootstrap(&layers)?;
+            // Records and bases are input too, so what was made of them is checked.
+            let bootstrap = Tree::from_bytes(bootstrap).map_err(Error::Merged)?.bootstrap;
+            let used = bootstrap.blobs().iter().map(|blob| blob.id.clone()).collect();
+            let (gzip, diff_id) = pack(bootstrap.bytes()).map_err(Error::Pack)?;
+            drop(bootstrap);
+            // An image that no node would open is not written.
+            with_bootstrap(&gzip, |_| ()).map_err(Error::BootstrapLayer)?;
+            Ok(Self { gzip, diff_id, used })
+        })
+        .await
+    }
+}
 
 impl Job<'_> {
     /// Stores the bootstrap layer and the config, and returns the manifest.
@@ -48,27 +75,8 @@ impl Job<'_> {
         };
 
         let mut blobs = self.own_blobs(&built, &layers);
-        let reused = built.parts.iter().zip(&built.histories);
-        let reused = reused.flat_map(|(part, history)| vec![history.reused; part.layer_count()]);
-        let layer_reports = layers.iter().zip(reused).map(|(layer, reused)| LayerReport {
-            digest: layer.descriptor.digest().clone(),
-            size: layer.descriptor.size(),
-            reused,
-        });
-        let layer_reports = layer_reports.collect();
-        let merged = layers.clone();
-        let ((gzip, diff_id), used) = blocking(move || {
-            let bootstrap = built.bootstrap(&merged)?;
-            // Records and bases are input too, so what was made of them is checked.
-            let bootstrap = Tree::from_bytes(bootstrap).map_err(Error::Merged)?.bootstrap;
-            let used = bootstrap.blobs().iter().map(|blob| blob.id.clone()).collect();
-            let (gzip, diff_id) = pack(bootstrap.bytes()).map_err(Error::Pack)?;
-            drop(bootstrap);
-            // An image that no node would open is not written.
-            with_bootstrap(&gzip, |_| ()).map_err(Error::BootstrapLayer)?;
-            Ok(((gzip, diff_id), used))
-        })
-        .await?;
+        let layer_reports = built.layer_reports(&layers);
+        let BootstrapLayer { gzip, diff_id, used } = BootstrapLayer::of(built, &layers).await?;
         self.borrow(&mut blobs, used, (repository, &layers), base).await?;
 
         blobs.update_history(&mut config);

@@ -169,12 +169,23 @@ impl<'a> Walk<'a> {
 
 /// Every manifest at or beneath `root`.
 pub async fn leaves(repository: &Repository, root: &Document) -> Result<Vec<Document>, Error> {
-    let mut pending = vec![root.clone()];
+    let all = chosen_leaves(repository, root, |_| true).await?;
+    Ok(all.into_iter().map(|(_, document)| document).collect())
+}
+
+/// The manifests at or beneath `root` whose entries `choose` takes, each after its entry.
+/// The root's entry is null.
+pub async fn chosen_leaves(
+    repository: &Repository,
+    root: &Document,
+    mut choose: impl FnMut(&Value) -> bool,
+) -> Result<Vec<(Value, Document)>, Error> {
+    let mut pending = vec![(Value::Null, root.clone())];
     let mut found = Vec::new();
     let mut count = 0;
-    while let Some(document) = pending.pop() {
+    while let Some((entry, document)) = pending.pop() {
         if !is_index(document.descriptor.media_type()) {
-            found.push(document);
+            found.push((entry, document));
             continue;
         }
         let index = source::parse_object("index", &document.bytes)?;
@@ -183,8 +194,10 @@ pub async fn leaves(repository: &Repository, root: &Document) -> Result<Vec<Docu
         if count > MAX_MANIFESTS {
             return Err(TOO_MANY_MANIFESTS);
         }
-        for entry in entries.iter().rev().filter(|entry| source::is_manifest_or_index(entry)) {
-            pending.push(repository.manifest(&source::descriptor(entry)?).await?);
+        let chosen = entries.into_iter().filter(source::is_manifest_or_index).filter(&mut choose);
+        for entry in Vec::from_iter(chosen).into_iter().rev() {
+            let document = repository.manifest(&source::descriptor(&entry)?).await?;
+            pending.push((entry, document));
         }
     }
     Ok(found)

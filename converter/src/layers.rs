@@ -14,7 +14,7 @@ use crate::base::BaseImage;
 use crate::pipe::{BlobWriter, LayerReader, oci_digest};
 use crate::records::{Listed, Origin, fingerprint};
 use crate::source::SourceLayer;
-use crate::{Error, Job, Progress, blocking};
+use crate::{Error, Job, LayerReport, Progress, Purpose, blocking};
 
 const LOOKUPS_AT_ONCE: usize = 8;
 
@@ -106,7 +106,13 @@ impl Job<'_> {
         let diff_ids: Vec<_> = layers.iter().map(|layer| &layer.diff_id).collect();
         let content = fingerprint(&json!([self.options.builder.recipe(), diff_ids]));
         let (storage, variant) = match plan.base {
-            _ if self.only_hashes => (Storage::Nowhere, "nowhere"),
+            _ if self.purpose == Purpose::Comparison => (Storage::Nowhere, "nowhere"),
+            // An index is for one layer, so layers that must share a blob are converted.
+            _ if self.purpose == Purpose::Companion && layers.len() == 1 => {
+                let digest = layers[0].sha256()?;
+                let size = layers[0].descriptor.size();
+                (Storage::LayerIndex { digest, size }, "layer index")
+            }
             _ if self.options.index_only => {
                 let digest = layers[0].sha256()?;
                 let size = layers[0].descriptor.size();
@@ -164,7 +170,14 @@ impl Job<'_> {
                 listed
             }
             None => {
-                let listed = self.build_group(plan, group).await?;
+                let listed = match self.build_group(plan, group.layers, group.storage).await {
+                    Err(error)
+                        if self.purpose == Purpose::Companion && error.is_not_indexable() =>
+                    {
+                        self.build_group(plan, group.layers, Storage::Blob).await?
+                    }
+                    other => other?,
+                };
                 self.record(&group.tag, &listed).await;
                 listed
             }
@@ -173,18 +186,23 @@ impl Job<'_> {
         Ok((part, History { reused, origin: (group.storage == Storage::Blob).then_some(origin) }))
     }
 
-    async fn build_group(self, plan: Plan<'_>, group: &Group<'_>) -> Result<Listed, Error> {
+    async fn build_group(
+        self,
+        plan: Plan<'_>,
+        layers: &[SourceLayer],
+        storage: Storage,
+    ) -> Result<Listed, Error> {
         let (senders, readers): (Vec<_>, Vec<_>) =
-            group.layers.iter().map(|layer| LayerReader::new(&layer.descriptor)).unzip();
+            layers.iter().map(|layer| LayerReader::new(&layer.descriptor)).unzip();
         let download = async {
-            for (SourceLayer { descriptor, .. }, pieces) in group.layers.iter().zip(senders) {
+            for (SourceLayer { descriptor, .. }, pieces) in layers.iter().zip(senders) {
                 let download = self.download(plan.source, descriptor, pieces).await;
                 download.map_err(|error| Error::from(error).in_layer(descriptor.digest()))?;
             }
             Ok(())
         };
-        let layers = group.layers.to_vec();
-        let build = self.build_part(plan.builder, group.storage, move |part| {
+        let layers = layers.to_vec();
+        let build = self.build_part(plan.builder, storage, move |part| {
             layers.iter().zip(readers).try_for_each(|(layer, reader)| {
                 add_layer(part, layer, reader)
                     .map_err(|error| error.in_layer(layer.descriptor.digest()))
@@ -212,6 +230,18 @@ impl Job<'_> {
 }
 
 impl Built {
+    /// Says which of these layers, of which the parts were made, were not read.
+    pub fn layer_reports(&self, layers: &[SourceLayer]) -> Vec<LayerReport> {
+        let reused = self.parts.iter().zip(&self.histories);
+        let reused = reused.flat_map(|(part, history)| vec![history.reused; part.layer_count()]);
+        let reports = layers.iter().zip(reused).map(|(layer, reused)| LayerReport {
+            digest: layer.descriptor.digest().clone(),
+            size: layer.descriptor.size(),
+            reused,
+        });
+        reports.collect()
+    }
+
     /// Merges the parts of these layers.
     pub fn bootstrap(self, layers: &[SourceLayer]) -> Result<Vec<u8>, Error> {
         self.builder.bootstrap(self.parts).map_err(|error| match error {

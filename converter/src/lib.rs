@@ -1,4 +1,5 @@
 //! Turns OCI images and folders into RAFS v6 images, checks those, and turns them back.
+//! Also gives ordinary images their companions.
 //!
 //! The result depends on the source's content and on the options alone. The destination's tag
 //! moves last, and only if everything else has succeeded.
@@ -7,6 +8,7 @@ mod archive;
 mod base;
 mod beside;
 mod check;
+mod companion;
 mod compare;
 mod converted;
 mod error;
@@ -18,6 +20,7 @@ mod layers;
 mod malloc;
 mod manifest;
 mod optimized;
+mod ordinary;
 mod pack;
 mod pipe;
 mod records;
@@ -29,16 +32,20 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+pub use lazuli_image::{CompanionFinder, CompanionPrefix};
 use lazuli_registry::oci::Platform;
 use lazuli_registry::{Document, Repository, host_platform};
 use parking_lot::Mutex;
 
 pub use crate::check::{Checked, check};
+pub use crate::companion::{
+    CompanionReport, IndexOptions, IndexOutcome, Indexed, IndexedImage, index,
+};
 pub use crate::compare::Difference;
 use crate::converted::Converted;
 pub use crate::error::{Error, NotAnImage};
 pub use crate::export::{Exported, ExportedImage, export};
-pub use crate::optimized::{PackReport, add_pack};
+pub use crate::optimized::{PackReport, add_pack, add_pack_to_companion};
 pub use crate::pack::{Frames, arrange};
 pub use crate::report::{BlobReport, ImageReport, LayerReport, Progress, Report, Skipped, Stale};
 use crate::source::SourceImage;
@@ -59,6 +66,8 @@ pub struct Options {
     pub reuse_from: Vec<Repository>,
     /// Neither reads nor writes such records.
     pub no_reuse: bool,
+    /// Reads no such records, but writes them.
+    pub reread: bool,
 }
 
 /// What the destination names in the end.
@@ -81,8 +90,16 @@ struct Job<'a> {
     tally: &'a Tally,
     /// The images in the options' base.
     bases: &'a [Converted],
-    /// Nothing is compressed or stored.
-    only_hashes: bool,
+    purpose: Purpose,
+}
+
+/// What a run makes of the layers that it reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Purpose {
+    Image,
+    Companion,
+    /// Only a tree to compare with, so nothing is compressed or stored.
+    Comparison,
 }
 
 #[derive(Default)]
@@ -90,6 +107,16 @@ struct Tally {
     downloaded: AtomicU64,
     uploaded: AtomicU64,
     notices: Mutex<Vec<String>>,
+}
+
+impl Tally {
+    fn downloaded(&self) -> u64 {
+        self.downloaded.load(Ordering::Relaxed)
+    }
+
+    fn uploaded(&self) -> u64 {
+        self.uploaded.load(Ordering::Relaxed)
+    }
 }
 
 /// Converts a manifest to a manifest, or an index to an index.
@@ -105,7 +132,7 @@ pub async fn convert(
         return Err(Error::LocalReferrer);
     }
     let bases = &bases(options).await?;
-    let job = Job { destination, options, progress, tally, bases, only_hashes: false };
+    let job = Job { destination, options, progress, tally, bases, purpose: Purpose::Image };
     let root = source.resolve().await?;
     let mut walk = index::Walk::new(job, source);
     let converted = walk.convert_root(&root).await?;
@@ -134,7 +161,7 @@ pub async fn build(
     let started = Instant::now();
     let tally = &Tally::default();
     let bases = &bases(options).await?;
-    let job = Job { destination, options, progress, tally, bases, only_hashes: false };
+    let job = Job { destination, options, progress, tally, bases, purpose: Purpose::Image };
     let platform = options.platforms.first().cloned().unwrap_or_else(host_platform);
     let base = job.base(&platform).await?;
     let built = job.build_folder(folder, base.as_ref()).await?;
@@ -163,8 +190,8 @@ impl Job<'_> {
             skipped: Vec::new(),
             stale: Vec::new(),
             notices: self.tally.notices.lock().clone(),
-            downloaded: self.tally.downloaded.load(Ordering::Relaxed),
-            uploaded: self.tally.uploaded.load(Ordering::Relaxed),
+            downloaded: self.tally.downloaded(),
+            uploaded: self.tally.uploaded(),
             seconds: started.elapsed().as_secs_f64(),
         })
     }

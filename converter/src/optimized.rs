@@ -1,4 +1,5 @@
 //! Publishes an image with a start-up pack. Only the pack, its seal, the config and the manifests are new.
+//! An ordinary image stays as it is, and its companion gets the pack.
 
 use std::io::Read;
 
@@ -72,6 +73,33 @@ pub async fn add_pack(
     Ok(PackReport { digest: document.descriptor.digest().clone(), ..report })
 }
 
+/// Makes `frames` the pack of the companion whose tag `companion` was opened by.
+/// `recorded` is the digest that the companion had when the frames were read.
+pub async fn add_pack_to_companion(
+    companion: &Repository,
+    recorded: &Digest,
+    frames: Frames,
+) -> Result<PackReport, Error> {
+    let old = companion.resolve().await?;
+    if old.descriptor.digest() != recorded {
+        return Err(Error::CompanionChanged);
+    }
+    let mut manifest = parse_object("manifest", &old.bytes)?;
+    let layers = list(&mut manifest, &["layers"]).ok_or(Error::CompanionChanged)?;
+    let bootstrap = layers.pop().ok_or(Error::CompanionChanged)?;
+    let (added, report) = upload(frames, descriptor(&bootstrap)?.digest(), companion).await?;
+    layers.retain(|layer| !is_pack_or_seal(layer));
+    layers.extend(added);
+    layers.push(bootstrap);
+    let document = Document::from_json(old.descriptor.media_type().clone(), &manifest)?;
+    companion.put_tag(&document).await?;
+    Ok(PackReport { digest: document.descriptor.digest().clone(), ..report })
+}
+
+fn is_pack_or_seal(layer: &Value) -> bool {
+    [PACK_ANNOTATION, SEAL_ANNOTATION].iter().any(|key| layer["annotations"][key].is_string())
+}
+
 fn list<'a>(object: &'a mut Object, path: &[&str]) -> Option<&'a mut Vec<Value>> {
     path[1..]
         .iter()
@@ -98,10 +126,7 @@ async fn with_pack(
     if layers.is_empty() || layers.len() != diff_ids.len() {
         return Err(Error::LayerCount { layers: layers.len(), diff_ids: diff_ids.len() });
     }
-    let is_replaced = |layer: &Value| {
-        [PACK_ANNOTATION, SEAL_ANNOTATION].iter().any(|key| layer["annotations"][key].is_string())
-    };
-    while let Some(position) = layers.iter().position(is_replaced) {
+    while let Some(position) = layers.iter().position(is_pack_or_seal) {
         layers.remove(position);
         diff_ids.remove(position);
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use crate::{Job, Progress};
+use crate::{Job, Progress, Purpose};
 
 const DOWNLOAD_PIECES: usize = 4;
 const UPLOAD_PIECES: usize = 2;
@@ -189,7 +189,7 @@ impl Job<'_> {
 
     /// Asks nothing of the registry for a blob that stays empty.
     pub(crate) async fn upload(self, mut messages: Receiver<Message>) -> Result<()> {
-        while self.only_hashes && messages.recv().await.is_some() {}
+        while self.purpose == Purpose::Comparison && messages.recv().await.is_some() {}
         let Some(mut message) = messages.recv().await else { return Ok(()) };
         let mut upload = self.destination.upload().await?;
         loop {

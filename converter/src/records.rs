@@ -78,7 +78,7 @@ impl Job<'_> {
         tag: &str,
         in_base: Option<(&Repository, Descriptor)>,
     ) -> Option<Listed> {
-        if self.options.no_reuse {
+        if self.options.no_reuse || self.options.reread {
             return None;
         }
         let own = [(self.destination, None)].into_iter();

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use lazuli_rafs::Trace;
 use lazuli_rafs::layout::BLOCK_SIZE;
+use lazuli_registry::Reference;
 use serde::{Deserialize, Serialize};
 
 use crate::disk::wire::Purpose;
@@ -24,6 +25,9 @@ pub trait Holder: Send {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Summary {
     pub digest: String,
+    /// The companion of an ordinary image, by digest.
+    #[serde(default)]
+    pub companion: Option<Reference>,
     pub config: String,
     pub bootstrap: PathBuf,
     pub blobs: Vec<BlobState>,
@@ -85,6 +89,7 @@ impl Session {
         });
         Summary {
             digest: image.manifest.descriptor.digest().to_string(),
+            companion: image.companion.clone(),
             config: String::from_utf8_lossy(&image.config).into_owned(),
             bootstrap: image.bootstrap_path.clone(),
             blobs: blobs.collect(),

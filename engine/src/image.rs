@@ -10,7 +10,7 @@ use futures_util::future::{join_all, try_join_all};
 use lazuli_rafs::layout::BLOCK_SIZE;
 use lazuli_rafs::ranges::{join_keyed, push_adjacent, push_joined};
 use lazuli_rafs::{Bootstrap, Extent};
-use lazuli_registry::Document;
+use lazuli_registry::{Document, Reference};
 use parking_lot::Mutex;
 
 use super::blob::{Blob, Span};
@@ -32,6 +32,8 @@ const ATTACH_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Image {
     pub manifest: Document,
+    /// The companion of an ordinary image, by digest.
+    pub companion: Option<Reference>,
     pub config: Bytes,
     pub bootstrap: Bootstrap,
     pub bootstrap_path: PathBuf,
@@ -95,6 +97,16 @@ impl Image {
         if self.files.get().is_none() {
             let image = self.clone();
             _ = tokio::task::spawn_blocking(move || _ = image.files()).await;
+        }
+    }
+
+    /// Equal for two images only if what one has read can be replayed on the other. A trace names
+    /// inodes, and two companions of one manifest may number those differently.
+    pub fn trace_key(&self) -> String {
+        let manifest = self.manifest.descriptor.digest();
+        match self.companion.as_ref().and(self.bootstrap_path.file_name()) {
+            Some(bootstrap) => format!("{manifest} with {}", bootstrap.display()),
+            None => manifest.to_string(),
         }
     }
 

@@ -23,7 +23,7 @@ pub struct ImageLoader<'a> {
     pub decoded_frames: &'a Arc<DecodedFrames>,
     pub backing: Backing,
     pub fetcher: Arc<Fetcher>,
-    /// The image's reference by digest. What no digest covers is cached under it.
+    /// The image's reference by digest, and where its bootstrap is from if that is a companion. What no digest covers is cached under it.
     pub origin: String,
     pub identity: Identity,
     pub prefetch: Prefetch,
@@ -73,6 +73,7 @@ impl ImageLoader<'_> {
             Box::new(NoPack)
         });
         Ok(Image {
+            companion: manifest.companion().map(|companion| companion.reference.clone()),
             manifest: manifest.document,
             config,
             bootstrap: tree.bootstrap,

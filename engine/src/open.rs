@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use lazuli_image::{PARALLEL_RANGES, RafsManifest};
-use lazuli_registry::oci::Platform;
+use lazuli_image::{CompanionFinder, Companions, PARALLEL_RANGES, RafsManifest};
+use lazuli_registry::oci::{Digest, Platform};
 use lazuli_registry::{
     BlobSource, Client, Lane, Options, Reference, Repository, format_platform, host_platform,
     parse_platform,
@@ -48,9 +48,37 @@ pub struct OpenRequest {
     pub follow_referrers: bool,
     #[serde(default)]
     pub identity: Identity,
+    /// Lets a companion make an ordinary image lazy.
+    #[serde(default)]
+    pub companions: Option<Companions>,
 }
 
 impl OpenRequest {
+    /// Asks for what this request gave once, since tags may move: the manifest with this digest,
+    /// and the companion, if it had one.
+    pub fn pinned(&self, manifest: Digest, companion: Option<&Reference>) -> Self {
+        let pin = |(companions, companion): (Companions, &Reference)| Companions {
+            pinned: companion.digest().cloned(),
+            ..companions
+        };
+        let companions = self.companions.clone().zip(companion).map(pin);
+        Self { reference: self.reference.with_digest(manifest), companions, ..self.clone() }
+    }
+
+    /// Whether the image was pulled as this request would open it. A companion counts only under
+    /// the request's own prefix, which says whom the asker trusts.
+    fn is_met_by(&self, pulled: &PulledImage, platform: &str) -> bool {
+        let is_trusted = |companion: &Reference| {
+            let Some(Companions { prefix, pinned }) = &self.companions else { return false };
+            let expected = prefix.companion_of(&pulled.name, &pulled.digest);
+            expected.is_ok_and(|expected| expected.repository() == companion.repository())
+                && pinned.as_ref().is_none_or(|pinned| companion.digest() == Some(pinned))
+        };
+        pulled.name == self.reference
+            && pulled.platform == platform
+            && pulled.companion.as_ref().is_none_or(is_trusted)
+    }
+
     pub(crate) fn platform(&self) -> Result<Platform> {
         Ok(self.platform.as_deref().map(parse_platform).transpose()?.unwrap_or_else(host_platform))
     }
@@ -59,7 +87,8 @@ impl OpenRequest {
 /// Held while its image loads, so that mounts which start together load it once.
 type ImageSlot = Arc<tokio::sync::Mutex<Weak<Image>>>;
 
-type ImageKey = (Reference, Options, Backing, Identity);
+/// The references are those of the manifest and of its companion, by digest.
+type ImageKey = (Reference, Option<Reference>, Options, Backing, Identity);
 
 pub struct Engine {
     pub cache: Arc<Cache>,
@@ -98,18 +127,18 @@ impl Engine {
         notices: &mut Vec<String>,
     ) -> Result<Session> {
         let error = match self.open_by_name(request, backing, notices).await {
-            Err(error @ Error::Registry(_)) => error,
+            Err(
+                error @ (Error::Registry(_) | Error::Open(lazuli_image::Error::Companion { .. })),
+            ) => error,
             other => return other,
         };
-        // A pulled image needs no registry, so it outlasts its tag.
+        // A pulled image needs no registry, so it outlasts its tag and its companion's.
         let platform = format_platform(&request.platform()?);
-        let is_it =
-            |pulled: &PulledImage| pulled.name == request.reference && pulled.platform == platform;
+        let is_it = |pulled: &PulledImage| request.is_met_by(pulled, &platform);
         let Some(pulled) = self.cache.pulled_images().into_iter().find(is_it) else {
             return Err(error);
         };
-        let reference = request.reference.with_digest(pulled.digest);
-        let by_digest = OpenRequest { reference, ..request.clone() };
+        let by_digest = request.pinned(pulled.digest, pulled.companion.as_ref());
         let mut session = self.open_by_name(&by_digest, backing, notices).await?;
         notices.push(format!("using {} as it was pulled: {}", pulled.name, describe(&error)));
         session.reference = pulled.name;
@@ -131,10 +160,13 @@ impl Engine {
             .or_insert_with(|| Client::with_spool_space(options.clone(), self.cache.spool_space()))
             .clone();
         let repository = client.open(&request.reference)?;
+        let finder = request.companions.clone().map(|wanted| CompanionFinder::new(wanted, client));
         let mut retries = Retries::new(Patience::Deadline(options.deadline()));
         loop {
             notices.clear();
-            let error = match self.try_open(request, repository.clone(), backing, notices).await {
+            let attempt =
+                self.try_open(request, repository.clone(), finder.as_ref(), backing, notices);
+            let error = match attempt.await {
                 Ok(session) => return Ok(session),
                 Err(error) => error,
             };
@@ -173,6 +205,7 @@ impl Engine {
         &self,
         request: &OpenRequest,
         repository: Repository,
+        finder: Option<&CompanionFinder>,
         backing: Backing,
         notices: &mut Vec<String>,
     ) -> Result<Session> {
@@ -188,6 +221,7 @@ impl Engine {
             &repository,
             &platform,
             request.follow_referrers,
+            finder,
             notices,
         )
         .await?;
@@ -196,7 +230,11 @@ impl Engine {
             _ = tokio::time::timeout(WARM_GRACE, warming).await;
         }
 
-        self.open_from(request, manifest, Arc::new(repository), backing, notices).await
+        let source = match finder {
+            Some(finder) => finder.source(repository, &manifest)?,
+            None => repository.into(),
+        };
+        self.open_from(request, manifest, Arc::new(source), backing, notices).await
     }
 
     /// Opens an image whose manifest is known, and whose blobs come from `source`.
@@ -209,8 +247,17 @@ impl Engine {
         notices: &mut Vec<String>,
     ) -> Result<Session> {
         let pinned = request.reference.with_digest(manifest.digest().clone());
-        let slot = self.slot((pinned.clone(), request.registry.clone(), backing, request.identity));
         let bootstrap_key = manifest.bootstrap_layer().digest().as_ref();
+        let companion = manifest.companion().map(|companion| companion.reference.clone());
+        // A companion that has only gained a pack keeps what was cached under its origin.
+        let origin = match &companion {
+            Some(companion) => {
+                format!("{pinned} with {bootstrap_key} of {}", companion.repository())
+            }
+            None => pinned.to_string(),
+        };
+        let registry = request.registry.clone();
+        let slot = self.slot((pinned, companion, registry, backing, request.identity));
         let pin = self.cache.pin(&self.cache.path(MetadataKind::Bootstraps, bootstrap_key));
         let mut slot = slot.lock().await;
         let mut background = JoinSet::new();
@@ -229,7 +276,7 @@ impl Engine {
                     decoded_frames: &self.decoded_frames,
                     backing,
                     fetcher: self.fetcher(request, source),
-                    origin: pinned.to_string(),
+                    origin,
                     identity: request.identity,
                     prefetch: request.prefetch,
                 };

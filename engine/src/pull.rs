@@ -60,7 +60,8 @@ impl Session {
         });
         let name = (self.reference.clone(), format_platform(&self.handle.request.platform()?));
         let digest = image.manifest.descriptor.digest().clone();
-        Ok(self.cache.describe_pull(name, image.backing, digest, blobs.chain(metadata)))
+        let files = blobs.chain(metadata);
+        Ok(self.cache.describe_pull(name, image.backing, digest, image.companion.clone(), files))
     }
 
     async fn fetch_all(&self) -> Result<()> {

@@ -30,7 +30,7 @@ use crate::traces::Recorder;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SessionHandle {
     pub id: u64,
-    /// It names the image by digest, because a tag may move.
+    /// It names the image and its companion by digest, because a tag may move.
     pub request: OpenRequest,
 }
 
@@ -102,11 +102,12 @@ impl Session {
         cache: Arc<Cache>,
         pin: Pin,
     ) -> Self {
-        let reference = request.reference.with_digest(image.manifest.descriptor.digest().clone());
+        let manifest = image.manifest.descriptor.digest().clone();
+        let pinned = request.pinned(manifest, image.companion.as_ref());
         let id = RandomState::new().hash_one(());
         Self {
             reference: request.reference.clone(),
-            handle: SessionHandle { id, request: OpenRequest { reference, ..request.clone() } },
+            handle: SessionHandle { id, request: pinned },
             image,
             prefetcher: OnceLock::new(),
             cache,

@@ -46,9 +46,7 @@ impl Recorder {
 
 /// What earlier sessions of an image read.
 pub fn load(cache: &Cache, image: &Image) -> Vec<Run> {
-    let stored = cache
-        .get(MetadataKind::Traces, image.manifest.descriptor.digest().as_ref())
-        .unwrap_or_default();
+    let stored = cache.get(MetadataKind::Traces, &image.trace_key()).unwrap_or_default();
     <[Run]>::ref_from_bytes(&stored).map(<[Run]>::to_vec).unwrap_or_default()
 }
 
@@ -61,11 +59,7 @@ pub fn extend(cache: &Cache, image: &Image, runs: Vec<Run>) {
     let mut all = Trace::first_touches(earlier.iter().copied().chain(runs));
     all.truncate(MAX_RUNS);
     if all != earlier
-        && let Err(error) = cache.put(
-            MetadataKind::Traces,
-            image.manifest.descriptor.digest().as_ref(),
-            all.as_bytes(),
-        )
+        && let Err(error) = cache.put(MetadataKind::Traces, &image.trace_key(), all.as_bytes())
     {
         tracing::warn!("cannot keep the trace: {}", crate::describe(&error));
     }

@@ -136,9 +136,15 @@ impl Author<'_> {
 async fn resolve_and_open(name: &str) -> lazuli_image::Result<Image> {
     let repository = Client::new(Default::default()).open(&name.parse()?)?;
     let platform = parse_platform("linux/amd64")?;
-    let manifest =
-        lazuli_image::resolve(&TemporaryStorage, &repository, &platform, true, &mut Vec::new())
-            .await?;
+    let manifest = lazuli_image::resolve(
+        &TemporaryStorage,
+        &repository,
+        &platform,
+        true,
+        None,
+        &mut Vec::new(),
+    )
+    .await?;
     let options =
         Options { origin: name.into(), identity: Identity::ChainId, may_download_pack: true };
     lazuli_image::open(manifest, &repository, Arc::new(TemporaryStorage), &options, |_| ()).await

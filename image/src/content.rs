@@ -9,11 +9,11 @@ use std::os::unix::fs::FileExt;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lazuli_rafs::{Chunk, Frame, layer_index};
+use lazuli_registry::Hasher;
 use lazuli_registry::oci::{Descriptor, MediaType};
-use lazuli_registry::{Hasher, Repository};
 
 use crate::tree::blob_digest;
-use crate::{Error, FrameCache, Image, Result, TemporaryStorage, Tree};
+use crate::{Error, FrameCache, Image, ImageSource, Result, TemporaryStorage, Tree};
 
 const DOWNLOADS_AT_ONCE: usize = 3;
 /// Files that are neighbours in the tree are mostly so in a frame too, but for their subfolders.
@@ -53,12 +53,12 @@ fn spool_error(error: io::Error) -> Error {
 impl SpooledBlob {
     /// Downloads a blob and checks its digest. `on_bytes` gets the size of each piece.
     pub async fn download(
-        repository: &Repository,
+        source: &ImageSource,
         blob: &Descriptor,
         on_bytes: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let mut file = TemporaryStorage::file().map_err(Error::Storage)?;
-        let mut body = repository.blob(blob).await?;
+        let mut body = source.blob(blob).await?;
         let mut hasher = Hasher::default();
         while let Some(piece) = body.next().await.transpose()? {
             hasher.update(&piece);
@@ -117,13 +117,13 @@ impl Image {
 impl Content {
     /// Downloads `layers`, which are the [`Image::data_layers`] of the tree's image.
     pub async fn download(
-        repository: &Repository,
+        source: &ImageSource,
         tree: Tree,
         layers: &[Descriptor],
         on_bytes: &(dyn Fn(u64) + Sync),
     ) -> Result<Self> {
         let blobs =
-            stream::iter(layers).map(|layer| SpooledBlob::download(repository, layer, on_bytes));
+            stream::iter(layers).map(|layer| SpooledBlob::download(source, layer, on_bytes));
         let mut blobs: Vec<_> = blobs.buffered(DOWNLOADS_AT_ONCE).try_collect().await?;
         let described = tree.bootstrap.blobs();
         let mut spooled = blobs.split_off(described.len()).into_iter();

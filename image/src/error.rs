@@ -4,12 +4,27 @@ use std::io;
 
 use lazuli_registry::Reference;
 
+use crate::CompanionProblem;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0} is not a RAFS image; convert it first with `lazuli convert {0} NEW-NAME`")]
+    #[error(
+        "{0} is not a RAFS image; convert it first with `lazuli convert {0} NEW-NAME`, \
+         or use `lazuli index` and --companions"
+    )]
     NotConverted(Box<Reference>),
+    #[error("cannot use the companion {name}")]
+    Companion {
+        name: Box<Reference>,
+        #[source]
+        problem: CompanionProblem,
+    },
+    #[error("{0:?} is not a prefix for companions: write HOST or HOST/PATH, with no tag")]
+    CompanionPrefix(String),
+    #[error("{0} is not in a registry, so it cannot have a companion; use `lazuli convert`")]
+    LocalCompanion(Box<Reference>),
     #[error("{0} has no image for {1}")]
     NoPlatform(Box<Reference>, String),
     #[error("cannot unpack the image's bootstrap layer")]

@@ -2,7 +2,8 @@
 //!
 //! | Step | Module | Gives |
 //! |---|---|---|
-//! | [`resolve()`] | `resolve`, `referrer` | The [`RafsManifest`] that a name means on a platform |
+//! | [`resolve()`] | `resolve`, `names`, `referrer` | The [`RafsManifest`] that a name means on a platform |
+//! | | `companion`, `source` | For an ordinary image its [`Companion`], and the [`ImageSource`] of both |
 //! | [`open()`] | `open`, `tree` | Its config and its [`Tree`]: the bootstrap and the chunk tables |
 //! | | `pack`, `placement` | Its [`Pack`], if the image's [`Identity`] covers that |
 //! | [`Content::download`] | `content` | All of its file data, for commands that read everything |
@@ -15,6 +16,7 @@
 //! The crate keeps nothing itself. The caller's [`Storage`] does, and all images may share one.
 
 mod budget;
+mod companion;
 mod content;
 mod documents;
 mod error;
@@ -22,14 +24,19 @@ mod fetch;
 mod frame_cache;
 mod identity;
 mod manifest;
+mod names;
 mod open;
 mod pack;
 mod placement;
 mod referrer;
 mod resolve;
+mod source;
 mod storage;
 mod tree;
 
+pub use crate::companion::{
+    Companion, CompanionFinder, CompanionPrefix, CompanionProblem, Companions, companion_manifest,
+};
 pub use crate::content::{ChunkReader, Content, SpooledBlob};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::PARALLEL_RANGES;
@@ -40,5 +47,6 @@ pub use crate::open::{Image, Options, open};
 pub use crate::pack::{Pack, PackIndex};
 pub use crate::placement::{Placement, Placements};
 pub use crate::resolve::resolve;
+pub use crate::source::ImageSource;
 pub use crate::storage::{Category, Reservation, Storage, TemporaryStorage};
 pub use crate::tree::{Tree, blob_digest, context_key};

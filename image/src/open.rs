@@ -53,8 +53,18 @@ pub async fn open(
         }
         Ok(index)
     };
-    let tree = Tree::fetch(&fetcher, manifest.bootstrap_layer(), &options.origin);
+    let tree = async {
+        let tree = Tree::fetch(&fetcher, manifest.bootstrap_layer(), &options.origin).await;
+        tree.map_err(|error| match manifest.companion() {
+            Some(companion) => error.in_companion(&companion.reference),
+            None => error,
+        })
+    };
     let (tree, config, index) = tokio::try_join!(tree, config(&fetcher, &manifest), index)?;
+    if let Some(companion) = manifest.companion().cloned() {
+        let config = config.clone();
+        fetcher.blocking(move |_, _| companion.check_diff_ids(&config)).await?;
+    }
     let pack = match index {
         Some(Ok(index)) => Some(Pack::open(&fetcher, index, &tree, &config, options).await),
         Some(Err(error)) => Some(Err(error)),

@@ -1,29 +1,28 @@
 //! From an image's name to its RAFS manifest, with or without the registry.
 
-use std::time::Duration;
-
 use lazuli_rafs::oci::{MANIFEST_ARTIFACT_TYPE, OS_FEATURE};
 use lazuli_registry::oci::{Descriptor, ImageIndex, Platform};
 use lazuli_registry::{Document, Manifest, Repository, format_platform, platform_matches};
 
-use crate::{Category, Error, RafsManifest, Result, Storage, documents, referrer};
-
-/// How long a registry may take over a tag before its last answer is used.
-const TAG_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::{
+    Category, CompanionFinder, Error, RafsManifest, Result, Storage, documents, names, referrer,
+};
 
 /// Finds the RAFS manifest that the repository's reference means on `platform`.
 ///
-/// `follow_referrers` lets a RAFS referrer stand in for an ordinary image. `notices` gets what the
-/// user should know although a manifest was found.
+/// `follow_referrers` lets a RAFS referrer stand in for an ordinary image, and `companions` finds
+/// the companion of one that has no such referrer. `notices` gets what the user should know
+/// although a manifest was found.
 pub async fn resolve(
     storage: &dyn Storage,
     repository: &Repository,
     platform: &Platform,
     follow_referrers: bool,
+    companions: Option<&CompanionFinder>,
     notices: &mut Vec<String>,
 ) -> Result<RafsManifest> {
     let reference = repository.reference();
-    let mut document = look_up(storage, repository, notices).await?;
+    let (mut document, freshness) = names::look_up(storage, repository, notices).await?;
     if let Manifest::Index(index) = document.parse()? {
         let no_platform = || Error::NoPlatform(reference.clone().into(), format_platform(platform));
         let chosen = choose(&index, platform).ok_or_else(no_platform)?;
@@ -33,8 +32,14 @@ pub async fn resolve(
         };
     }
     let mut manifest = RafsManifest::parse(&document)?;
-    if manifest.is_none() && follow_referrers {
+    if manifest.is_none() && follow_referrers && !companions.is_some_and(CompanionFinder::is_pinned)
+    {
         manifest = follow(storage, repository, &document).await?;
+    }
+    if let Some(finder) = companions.filter(|_| manifest.is_none() && !repository.is_local()) {
+        let digest = document.descriptor.digest();
+        let found = finder.find_for_asker(storage, repository, digest, freshness, notices).await?;
+        manifest = Some(RafsManifest::with_companion(&document, found)?);
     }
     let manifest = manifest.ok_or_else(|| Error::NotConverted(reference.clone().into()))?;
     documents::put(storage, manifest.digest(), &manifest.document.bytes)?;
@@ -61,42 +66,6 @@ async fn follow(
         documents::put_answer(storage, Category::Document, &key, &found.document)?;
     }
     Ok(found)
-}
-
-/// The manifest or index that the reference names. A digest needs no registry once it is known.
-async fn look_up(
-    storage: &dyn Storage,
-    repository: &Repository,
-    notices: &mut Vec<String>,
-) -> Result<Document> {
-    let reference = repository.reference();
-    let name = reference.to_string();
-    let last_answer = documents::get_answer(storage, Category::Tag, &name);
-    let known = match reference.digest() {
-        None => last_answer,
-        Some(pinned) => last_answer
-            .filter(|document| document.descriptor.digest() == pinned)
-            .or_else(|| documents::get_manifest(storage, pinned)),
-    };
-    let document = match known {
-        None => repository.resolve().await?,
-        Some(known) if reference.digest().is_some() => known,
-        Some(known) => match tokio::time::timeout(TAG_TIMEOUT, repository.resolve()).await {
-            Ok(Ok(document)) => document,
-            Ok(Err(error)) if !error.is_unreachable() => return Err(error.into()),
-            _ => {
-                notices.push(format!(
-                    "the registry cannot be reached; using {name} as it was last seen"
-                ));
-                known
-            }
-        },
-    };
-    match documents::put_answer(storage, Category::Tag, &name, &document) {
-        // A restart opens each image by digest, and must do so on a full disk too.
-        Err(error) if error.is_full() && reference.digest().is_some() => Ok(document),
-        other => other.map(|()| document),
-    }
 }
 
 /// Prefers the RAFS manifest where an index has an ordinary one for the platform too.

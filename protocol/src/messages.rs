@@ -9,7 +9,7 @@ use lazuli_registry::Reference;
 use serde::{Deserialize, Serialize};
 
 /// This is raised with every change to a message. [`Hello`], `Upgrade` and `HandOver` never change.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// What a client asks. Each answer is an [`crate::Answer`] of the type that is named here.
 #[derive(Debug, Serialize, Deserialize)]

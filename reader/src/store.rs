@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use lazuli_engine::cache::{self, Backing, Cache, Limit};
 use lazuli_engine::disk::wire::Purpose;
-use lazuli_engine::{Engine, Holder, OpenRequest, Prefetch, Progress, Runtimes, Session, Summary};
+use lazuli_engine::{
+    CompanionPrefix, Engine, Holder, OpenRequest, Prefetch, Progress, Runtimes, Session, Summary,
+};
 use lazuli_rafs::Trace;
 
 use crate::{Error, Image, RegistryOptions, Result};
@@ -27,6 +29,9 @@ pub struct Options {
     pub platform: Option<String>,
     /// What to fetch before it is read; by default nothing.
     pub prefetch: Prefetch,
+    /// `HOST/PATH`, under which ordinary images have their companions; by default nowhere.
+    /// Whoever can push there decides what is read.
+    pub companions: Option<String>,
 }
 
 impl Default for Options {
@@ -37,6 +42,7 @@ impl Default for Options {
             registry: RegistryOptions::from_env(),
             platform: None,
             prefetch: Prefetch::None,
+            companions: None,
         }
     }
 }
@@ -74,13 +80,16 @@ impl Store {
     /// Opens `HOST/REPO:TAG`, `HOST/REPO@DIGEST`, `oci:DIR[:TAG]` or `oci-archive:FILE`.
     pub fn image(&self, name: &str) -> Result<Image> {
         let reference = name.parse().map_err(|error| Error::Name(Box::new(error)))?;
-        let Options { registry, platform, prefetch, .. } = self.options.clone();
+        let Options { registry, platform, prefetch, companions, .. } = self.options.clone();
+        let prefix = companions.map(|prefix| prefix.parse::<CompanionPrefix>()).transpose();
+        let prefix = prefix.map_err(lazuli_engine::Error::from)?;
         Image::over(self.hold(&OpenRequest {
             reference,
             registry,
             platform,
             prefetch,
             follow_referrers: false,
+            companions: prefix.map(Into::into),
             identity: Default::default(),
         })?)
     }

@@ -114,6 +114,7 @@ impl Snapshotter {
             platform: None,
             prefetch: self.settings.prefetch,
             follow_referrers: false,
+            companions: None,
             identity: lazuli_engine::Identity::ChainId,
         };
         let form =

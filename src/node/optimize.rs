@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::DecimalBytes;
 use lazuli_client::OpenImage;
 use lazuli_client::mount;
-use lazuli_converter::Frames;
+use lazuli_converter::{Frames, add_pack, add_pack_to_companion};
 use lazuli_engine::Prefetch;
 use lazuli_rafs::Trace;
 use lazuli_rafs::layout::BLOCK_SIZE;
@@ -28,8 +28,8 @@ pub struct Optimize {
     report: ReportArgs,
     #[command(flatten)]
     image: ImageArgs,
-    /// The name of the optimized image
-    dst: Reference,
+    /// The name of the optimized image [default: add the pack to the image's companion]
+    dst: Option<Reference>,
     #[command(
         flatten,
         next_help_heading = "When to stop recording [default: when the command exits]"
@@ -46,12 +46,27 @@ impl Optimize {
         self.image.registry.deadline = Some(deadline.as_secs());
         let client = Client::new(self.image.registry.options()?);
         let source = client.open(&self.image.image)?;
-        let destination = client.create(&self.dst)?;
+        let named = self.dst.as_ref().map(|name| client.create(name)).transpose()?;
         let mut image = self.image.open(if self.traces.is_empty() {
             Prefetch::Auto
         } else {
             Prefetch::None
         })?;
+        let companion = image.info.companion.as_ref().and_then(Reference::digest).cloned();
+        let name = &self.image.image;
+        let destination = match (named, &companion) {
+            (Some(named), None) => named,
+            (None, Some(_)) => {
+                let prefix = self.image.companions.required_prefix()?;
+                client.create(&prefix.companion_of(name, &image.info.digest.parse()?)?)?
+            }
+            (None, None) => bail!("{name} is a RAFS image, so name the optimized image after it"),
+            (Some(_), Some(_)) => {
+                bail!(
+                    "{name} is an ordinary image, whose pack goes to its companion; leave out DST"
+                )
+            }
+        };
         let recorded = self.traces.is_empty().then(|| self.record(&mut image)).transpose()?;
         let image = lazuli_reader::Image::over(Box::new(image))?;
         let bootstrap = image.bootstrap();
@@ -76,13 +91,18 @@ impl Optimize {
         let frames = Frames::compress(runs, read, |bytes| bar.advance(bytes))
             .context("cannot make the pack")?;
         let digest = image.digest();
-        let adding = lazuli_converter::add_pack(&source, &digest, frames, &destination);
-        let report = tokio::runtime::Runtime::new()?.block_on(adding)?;
+        let report = tokio::runtime::Runtime::new()?.block_on(async {
+            match &companion {
+                Some(recorded) => add_pack_to_companion(&destination, recorded, frames).await,
+                None => add_pack(&source, &digest, frames, &destination).await,
+            }
+        })?;
         drop(bar);
         let stored = DecimalBytes(report.pack.size);
         let bytes = DecimalBytes(report.pages * BLOCK_SIZE);
         self.report.print(&report, |out| {
-            writeln!(out, "{} ({}) has a pack of {stored} for {bytes}", self.dst, report.digest)
+            let name = destination.reference();
+            writeln!(out, "{name} ({}) has a pack of {stored} for {bytes}", report.digest)
         })
     }
 

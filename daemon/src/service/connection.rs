@@ -135,7 +135,7 @@ impl ClientConnection<'_> {
                     let others = mounts
                         .sessions()
                         .into_iter()
-                        .filter(|other| other.image.manifest == session.image.manifest);
+                        .filter(|other| other.image.trace_key() == session.image.trace_key());
                     runs.extend(others.flat_map(|other| other.runs()));
                 }
                 self.answer(Trace::from_runs(

@@ -21,6 +21,9 @@ pub struct PulledImage {
     pub store: Backing,
     /// The digest of its manifest.
     pub digest: Digest,
+    /// The companion of an ordinary image, by digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub companion: Option<Reference>,
     /// Its files, relative to the cache's folder, and what each takes once it is whole.
     files: BTreeMap<PathBuf, u64>,
 }
@@ -62,11 +65,12 @@ impl Cache {
         (name, platform): (Reference, String),
         store: Backing,
         digest: Digest,
+        companion: Option<Reference>,
         files: impl IntoIterator<Item = (PathBuf, u64)>,
     ) -> PulledImage {
         let relative = |path: &Path| path.strip_prefix(&self.root).unwrap_or(path).to_owned();
         let files = files.into_iter().map(|(path, size)| (relative(&path), size)).collect();
-        PulledImage { version: VERSION, name, platform, store, digest, files }
+        PulledImage { version: VERSION, name, platform, store, digest, companion, files }
     }
 
     pub fn files_of_pulled(&self, image: &PulledImage) -> Vec<PathBuf> {

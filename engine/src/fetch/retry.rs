@@ -49,6 +49,15 @@ impl Failure {
                 Self::WrongAnswer
             }
             Error::Registry(error) => Self::of_request(error),
+            // It may have been a mirror that damaged the companion.
+            Error::Open(lazuli_image::Error::Companion {
+                problem: lazuli_image::CompanionProblem::Damaged(cause),
+                ..
+            }) => match &**cause {
+                lazuli_image::Error::Context { .. } => Self::WrongAnswer,
+                lazuli_image::Error::Registry(error) => Self::of_request(error),
+                _ => Self::Final,
+            },
             _ => Self::Final,
         }
     }

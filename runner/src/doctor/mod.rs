@@ -108,6 +108,7 @@ impl ProbeFolder {
             platform: None,
             prefetch: Prefetch::None,
             follow_referrers: false,
+            companions: None,
             identity: Default::default(),
         };
         let mut image = Client::connect(&self.cache)?.open(request, transport)?;

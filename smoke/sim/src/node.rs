@@ -71,6 +71,7 @@ impl SimNode {
             platform: None,
             prefetch,
             follow_referrers: false,
+            companions: None,
             identity: Default::default(),
         };
         let manifest = image.manifest.clone();
