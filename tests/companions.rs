@@ -208,10 +208,12 @@ fn nothing_is_read_or_written_twice() {
     let sparse = Layer::of([Item::sparse("sparse", 9000, &[(5000, b"data")])]);
     let first = rig.push("1", &[layer(1), sparse.clone()]);
     let second = rig.push("2", &[layer(1), sparse, layer(2)]);
-    assert_eq!(rig.index(&first)["outcome"], "written");
+    let report = rig.builder.json(&rig.args(&["index", &first]));
+    assert_eq!(report["images"][0]["outcome"], "written");
+    assert_eq!(report["notices"], json!([]));
     assert_eq!(writes(rig.images.link.take_requests()), []);
     let report = rig.builder.json(&rig.args(&["index", &second]));
-    assert_eq!(report["downloaded"], layer(2).blob.len());
+    assert_eq!(report["downloaded"], layer(2).blob.len(), "{report}");
     assert_eq!(rig.builder.json(&rig.args(&["check", &second]))["images"][0]["differing"], 0);
 
     let converted = rig.images.name("app:rafs");

@@ -6,7 +6,6 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lazuli_image::{
     Companion, CompanionFinder, CompanionPrefix, CompanionProblem, RafsManifest, TemporaryStorage,
@@ -201,7 +200,7 @@ impl Job<'_> {
         let bootstrap = BootstrapLayer::of(built, &original.layers).await?;
         let (bootstrap, config) = tokio::try_join!(
             self.put_blob(MediaType::ImageLayerGzip, bootstrap.gzip.into()),
-            self.put_blob(MediaType::EmptyJSON, Bytes::from_static(b"{}")),
+            self.put_empty_config(),
         )?;
 
         let digest = manifest.descriptor.digest();

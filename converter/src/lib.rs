@@ -107,6 +107,8 @@ struct Tally {
     downloaded: AtomicU64,
     uploaded: AtomicU64,
     notices: Mutex<Vec<String>>,
+    /// This is held while the config that all records share is stored.
+    empty_config: tokio::sync::Mutex<()>,
 }
 
 impl Tally {

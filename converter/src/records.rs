@@ -129,13 +129,20 @@ impl Job<'_> {
         Ok(Some(Listed { part, listing: descriptor }))
     }
 
+    /// While a blob is uploaded a second time, docker-registry refuses manifests that list it.
+    /// So the layers that finish together take turns, and all but the first find it there.
+    pub(crate) async fn put_empty_config(self) -> lazuli_registry::Result<Descriptor> {
+        let _turn = self.tally.empty_config.lock().await;
+        self.put_blob(MediaType::EmptyJSON, Bytes::from_static(b"{}")).await
+    }
+
     pub(crate) async fn record(self, tag: &str, listed: &Listed) {
         if self.options.no_reuse || self.destination.is_local() {
             return;
         }
         let store = async {
             let (config, listing) = tokio::try_join!(
-                self.put_blob(MediaType::EmptyJSON, Bytes::from_static(b"{}")),
+                self.put_empty_config(),
                 self.put_blob(LISTING_TYPE.into(), Bytes::copy_from_slice(listed.part.listing())),
             )?;
             let layers: Vec<_> =
