@@ -67,9 +67,15 @@ pub fn stored_size(spans: &[Span]) -> u64 {
         .sum()
 }
 
+/// Frames in a layer overlap, and what they share is fetched once.
 fn size_of_frames(chunks: &[Chunk]) -> u64 {
-    let frames = chunks.chunk_by(|a, b| a.frame == b.frame);
-    frames.map(|members| u64::from(members[0].frame.stored_size)).sum()
+    let mut size = 0;
+    let mut reached = 0;
+    for stored in chunks.iter().map(|chunk| chunk.frame.stored()) {
+        size += stored.end - stored.start.max(reached);
+        reached = stored.end;
+    }
+    size
 }
 
 impl Blob {

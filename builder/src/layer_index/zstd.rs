@@ -3,6 +3,7 @@
 //! Skippable frames, in which zstd:chunked keeps its own table, give no output and are passed over.
 
 use std::io::{self, BufRead, Read};
+use std::ops::Range;
 
 use lazuli_rafs::codec::Compressor;
 use zstd::stream::raw::{Decoder, Operation};
@@ -19,7 +20,7 @@ pub struct ZstdScanner<R> {
     is_in_frame: bool,
     /// A frame's output is held back until it is known whether the frame is too long.
     held: Vec<u8>,
-    unread: std::ops::Range<usize>,
+    unread: Range<usize>,
 }
 
 impl<R: BufRead> ZstdScanner<R> {
