@@ -81,6 +81,10 @@ pub enum Contender {
     LazuliPack,
     /// With no profile and --prefetch none
     LazuliNone,
+    /// The ordinary image, through a companion with no pack
+    Companion,
+    /// The ordinary image, through a companion with a start-up pack
+    CompanionPack,
     /// Nydus 2.4 with prefetch as its set-up guide has it, on 4 threads
     Nydus2,
     /// Nydus 2.4 with prefetch on 8 threads that merge up to 1 MiB
@@ -99,6 +103,7 @@ pub enum Format {
     Tree,
     Oci,
     Lazuli,
+    Companion,
     Nydus2,
     Nydus3,
 }
@@ -109,13 +114,14 @@ impl Contender {
             Self::Hot => Format::Tree,
             Self::Containerd => Format::Oci,
             Self::Lazuli | Self::LazuliPack | Self::LazuliNone => Format::Lazuli,
+            Self::Companion | Self::CompanionPack => Format::Companion,
             Self::Nydus2 | Self::Nydus2Tuned | Self::Nydus2None => Format::Nydus2,
             Self::Nydus3 | Self::Nydus3Trace => Format::Nydus3,
         }
     }
 
     pub fn has_profile(self) -> bool {
-        matches!(self, Self::LazuliPack | Self::Nydus3Trace)
+        matches!(self, Self::LazuliPack | Self::CompanionPack | Self::Nydus3Trace)
     }
 
     pub fn is_nydus(self) -> bool {
@@ -129,7 +135,7 @@ impl Contender {
     /// Whether its programs are on PATH. Says so if they are not.
     pub fn is_available(self) -> bool {
         let programs: &[&str] = match self.format() {
-            Format::Tree | Format::Lazuli => &[],
+            Format::Tree | Format::Lazuli | Format::Companion => &[],
             Format::Oci => &["containerd", "ctr"],
             Format::Nydus2 => &["nydusd", "nydus-image", "nydusify"],
             Format::Nydus3 => &["nydus", "nydusify3"],

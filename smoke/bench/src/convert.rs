@@ -16,6 +16,7 @@ use serde::Serialize;
 use self::variants::Original;
 use crate::Rounds;
 use crate::catalog::{Contender, Format, name};
+use crate::companion::Companions;
 use crate::process::{Running, Usage};
 use crate::rig::{self, Rig};
 use crate::subject::{self, PLAIN, Subject, reference};
@@ -133,16 +134,25 @@ pub fn measure(
 
 fn convert(subject: &mut Subject, format: Format, changes: &mut [Change]) -> Result<Sample> {
     let work = subject.rig.work_dir()?;
-    let registry = Registry::start(&work.path().join("registry"))?;
-    let source = reference(subject.registry(Format::Oci)?, PLAIN);
+    let dir = &work.path().join("registry");
+    let registry = Registry::start(dir)?;
+    let companions = Companions { dir, registry: registry.address(), prefix: PLAIN };
+    let source_host = subject.registry(Format::Oci)?;
+    let source = reference(source_host, PLAIN);
     let target = reference(registry.address(), PLAIN);
     let scratch = work.path().join("scratch");
-    let mut command = subject::converter(subject.rig, format, &source, &target, &scratch)?;
+    let mut command = match format {
+        Format::Companion => companions.command(subject.rig, "index", source_host)?,
+        _ => subject::converter(subject.rig, format, &source, &target, &scratch)?,
+    };
     subject.rig.sync()?;
     rig::load(&subject.dir(Format::Oci))?;
 
     let (seconds, converter) = time(&mut command, work.path())?;
-    let output_bytes = subject::layer_bytes(&format!("docker://{target}"))?;
+    let output_bytes = match format {
+        Format::Companion => companions.bytes()?,
+        _ => subject::layer_bytes(&format!("docker://{target}"))?,
+    };
     for change in changes.iter_mut().filter(|_| format == Format::Lazuli) {
         let changed = reference(registry.address(), "changed");
         let base = if change.uses_base { &["--base", &target][..] } else { &[] };

@@ -1,6 +1,7 @@
 //! The benchmarks. Peers come from PATH, and are left out if absent.
 
 mod catalog;
+mod companion;
 mod convert;
 mod fleet;
 mod guest;

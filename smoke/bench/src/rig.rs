@@ -70,6 +70,9 @@ pub fn load(dir: &Path) -> Result<()> {
             load(&entry.path())?;
             continue;
         }
+        if entry.file_type()?.is_symlink() {
+            continue;
+        }
         let file = File::open(entry.path())?;
         while rustix::fs::sendfile(&sink, &file, None, 1 << 30)? > 0 {}
     }

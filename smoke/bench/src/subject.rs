@@ -13,6 +13,7 @@ use lazuli_smoke::registry::Registry;
 use oci_spec::image::{ImageConfiguration, ImageManifest};
 
 use crate::catalog::{Contender, Format, name};
+use crate::companion::Companions;
 use crate::process::output;
 use crate::rig::Rig;
 use crate::start::{lazuli, nydus};
@@ -48,7 +49,9 @@ pub fn converter(
         Format::Lazuli => (rig.lazuli(), &[source, target]),
         Format::Nydus2 => (Command::new("nydusify"), &["--plain-http"]),
         Format::Nydus3 => (Command::new("nydusify3"), &nydus::PLAIN_HTTP),
-        Format::Tree | Format::Oci => bail!("only Lazuli and Nydus convert images"),
+        Format::Tree | Format::Oci | Format::Companion => {
+            bail!("{} is no converted format", name(&format))
+        }
     };
     command.arg("convert").args(options);
     if format != Format::Lazuli {
@@ -105,7 +108,11 @@ impl<'a> Subject<'a> {
     /// How much a profile has added to the image.
     pub fn profile_bytes(&mut self, format: Format) -> Result<u64> {
         let registry = self.registry(format)?;
-        let size = |tag| layer_bytes(&format!("docker://{}", reference(registry, tag)));
+        let dir = &self.dir(format);
+        let size = |tag| match format {
+            Format::Companion => Companions { dir, registry, prefix: tag }.bytes(),
+            _ => layer_bytes(&format!("docker://{}", reference(registry, tag))),
+        };
         Ok(size(OPTIMIZED)?.saturating_sub(size(PLAIN)?))
     }
 
@@ -129,11 +136,22 @@ impl<'a> Subject<'a> {
                 let registry = subject.registry(format)?;
                 match format {
                     Format::Lazuli => lazuli::optimize(subject.rig, registry, work),
+                    Format::Companion => {
+                        output(subject.on_companion("index", OPTIMIZED)?.arg("--force"))?;
+                        let mut optimize = subject.on_companion("optimize", OPTIMIZED)?;
+                        lazuli::make_pack(subject.rig, &mut optimize, work)
+                    }
                     _ => nydus::optimize(subject, registry, work),
                 }
             })?;
         }
         Ok(())
+    }
+
+    fn on_companion(&mut self, verb: &str, prefix: &str) -> Result<Command> {
+        let registry = self.registry(Format::Companion)?;
+        let dir = &self.dir(Format::Companion);
+        Companions { dir, registry, prefix }.command(self.rig, verb, registry)
     }
 
     /// A file named after the tag marks it as complete.
@@ -173,6 +191,13 @@ impl<'a> Subject<'a> {
                 let target = format!("docker://{}", reference(self.registry(format)?, PLAIN));
                 let options = ["copy", "--insecure-policy", "--dest-tls-verify=false"];
                 output(Command::new("skopeo").args(options).args([&self.source, &target]))?;
+            }
+            Format::Companion => {
+                self.prepare(Contender::Containerd)?;
+                // The image is only read, so both registries can share its files.
+                let image = self.dir(Format::Oci).join("docker");
+                output(Command::new("cp").arg("-alf").arg(image).arg(self.dir(format)))?;
+                output(&mut self.on_companion("index", PLAIN)?)?;
             }
             _ => {
                 self.prepare(Contender::Containerd)?;

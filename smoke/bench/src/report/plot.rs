@@ -41,7 +41,7 @@ fn panel(group: &[Cell]) -> String {
         let [from, bar, to] = [min, median, max].map(|time| time / longest * BAR_WIDTH);
         let (top, label) = ((index + 1) as f64 * ROW, name(&contender));
         let colour = match contender.format() {
-            Format::Lazuli => "#2a5fd0",
+            Format::Lazuli | Format::Companion => "#2a5fd0",
             Format::Tree => "#d9a420",
             _ => "#a8adb5",
         };

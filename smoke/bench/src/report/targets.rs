@@ -103,6 +103,19 @@ pub fn evaluate(group: &[Cell]) -> Vec<Target> {
             }
         }
     }
+    for (companion, converted, label, bar, goal) in [
+        (Contender::CompanionPack, Contender::LazuliPack, "pack", 1.1, 1.0),
+        (Contender::Companion, Contender::Lazuli, "no profile", 1.3, 1.1),
+    ] {
+        targets.extend(ratio(time(companion), time(converted)).map(|measured| Target {
+            case,
+            what: format!("{label}: companion's time / converted image's"),
+            measured,
+            bound: AtMost,
+            bar,
+            goal: Some(goal),
+        }));
+    }
     targets
 }
 

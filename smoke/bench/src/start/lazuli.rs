@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -11,16 +12,29 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::{Sample, Trial};
 use crate::catalog::Contender;
+use crate::companion::Companions;
 use crate::process::{Running, Usage, output};
 use crate::rig::Rig;
-use crate::subject::{OPTIMIZED, PLAIN, reference};
+use crate::subject::{OPTIMIZED, PLAIN, reference, tag};
 
 const EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 pub(super) fn start(trial: &Trial) -> Result<Sample> {
-    let cache = trial.work.join("cache");
     let mut run = trial.rig.lazuli();
-    run.args(["run", &trial.image(), "--cache"]).arg(&cache);
+    run.args(["run", &trial.image()]);
+    time(trial, run)
+}
+
+/// The image and its companion come over the same link, from the registry whose folder is `dir`.
+pub(super) fn start_with_companion(trial: &Trial, dir: &Path) -> Result<Sample> {
+    let registry = trial.link.address();
+    let companions = Companions { dir, registry, prefix: tag(trial.contender) };
+    time(trial, companions.command(trial.rig, "run", registry)?)
+}
+
+fn time(trial: &Trial, mut run: Command) -> Result<Sample> {
+    let cache = trial.work.join("cache");
+    run.arg("--cache").arg(&cache);
     if trial.contender == Contender::LazuliNone {
         run.args(["--prefetch", "none"]);
     }
@@ -36,8 +50,14 @@ pub(super) fn start(trial: &Trial) -> Result<Sample> {
 }
 
 pub fn optimize(rig: &Rig, registry: SocketAddr, work: &Path) -> Result<()> {
-    let (cache, images) = (work.join("cache"), [PLAIN, OPTIMIZED].map(|t| reference(registry, t)));
-    output(rig.lazuli().arg("optimize").args(images).arg("--cache").arg(&cache))?;
+    let images = [PLAIN, OPTIMIZED].map(|tag| reference(registry, tag));
+    make_pack(rig, rig.lazuli().arg("optimize").args(images), work)
+}
+
+/// Runs a `lazuli optimize` command with a cache in `work`.
+pub fn make_pack(rig: &Rig, optimize: &mut Command, work: &Path) -> Result<()> {
+    let cache = work.join("cache");
+    output(optimize.arg("--cache").arg(&cache))?;
     // By now the daemon may have left by itself.
     find_daemon(rig, &cache).ok().flatten().map_or(Ok(()), |(_, daemon)| stop(&daemon))
 }

@@ -169,6 +169,7 @@ fn add_sample(subject: &mut Subject, cell: &mut Cell) -> Result<()> {
         let trial = Trial { rig, contender, command, link, work };
         match format {
             Format::Lazuli => lazuli::start(&trial)?,
+            Format::Companion => lazuli::start_with_companion(&trial, &subject.dir(format))?,
             Format::Oci => containerd::start(&trial, &subject.config)?,
             _ => nydus::start(&trial)?,
         }
