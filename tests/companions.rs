@@ -175,6 +175,13 @@ fn every_kind_of_layer_reads_as_it_unpacks_and_the_image_is_only_read() {
     let checked = node.json(&rig.args(&["check", &image]))["images"][0].take();
     assert_eq!((&checked["differing"], &checked["companion"]), (&json!(0), &json!(pinned)));
 
+    let disk = node.path("disk");
+    node.ok(&rig.args(&["disk", &image, text(&disk), "--format", "raw"]));
+    let disk = std::fs::read(disk).unwrap();
+    for page in (1..=5).map(|seed| noise(seed, 4096)) {
+        assert!(disk.chunks(4096).any(|found| found == page));
+    }
+
     let options = lazuli_reader::Options {
         cache: node.path("reader"),
         companions: Some(rig.prefix.clone()),

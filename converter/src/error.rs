@@ -29,6 +29,8 @@ pub enum Error {
     LayerCount { layers: usize, diff_ids: usize },
     #[error("the source exceeds the limit of {most} {what}")]
     Limit { most: usize, what: &'static str },
+    #[error("no layers of the source have the chain ID {0}")]
+    NoChain(String),
     #[error("cannot write a layer")]
     Pack(#[source] io::Error),
     #[error("cannot write the start-up pack")]

@@ -16,6 +16,7 @@ mod export;
 mod image;
 mod index;
 mod layers;
+mod lowest;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod malloc;
 mod manifest;
@@ -45,6 +46,7 @@ pub use crate::compare::Difference;
 use crate::converted::Converted;
 pub use crate::error::{Error, NotAnImage};
 pub use crate::export::{Exported, ExportedImage, export};
+pub use crate::lowest::convert_lowest_layers;
 pub use crate::optimized::{PackReport, add_pack, add_pack_to_companion};
 pub use crate::pack::{Frames, arrange};
 pub use crate::report::{BlobReport, ImageReport, LayerReport, Progress, Report, Skipped, Stale};

@@ -31,6 +31,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// What is wrong with the image's companion, if that is why the image did not open.
+    pub fn companion_problem(&self) -> Option<&lazuli_image::CompanionProblem> {
+        match self {
+            Self::Open(lazuli_image::Error::Companion { problem, .. }) => Some(problem),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         match self {
             Self::Cache(error) => error.is_full(),

@@ -30,7 +30,7 @@ pub mod socket;
 pub mod sys;
 mod traces;
 
-pub use lazuli_image::{CompanionPrefix, Companions, Identity, chain_id};
+pub use lazuli_image::{CompanionPrefix, CompanionProblem, Companions, Identity, chain_ids};
 pub use lazuli_registry::describe;
 
 pub use self::error::{Error, Result};

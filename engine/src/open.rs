@@ -153,12 +153,7 @@ impl Engine {
     ) -> Result<Session> {
         // One for all attempts, since it knows which mirrors have lied.
         let options = &request.registry;
-        let client = self
-            .clients
-            .lock()
-            .entry(options.clone())
-            .or_insert_with(|| Client::with_spool_space(options.clone(), self.cache.spool_space()))
-            .clone();
+        let client = self.client(options);
         let repository = client.open(&request.reference)?;
         let finder = request.companions.clone().map(|wanted| CompanionFinder::new(wanted, client));
         let mut retries = Retries::new(Patience::Deadline(options.deadline()));
@@ -209,16 +204,43 @@ impl Engine {
         backing: Backing,
         notices: &mut Vec<String>,
     ) -> Result<Session> {
+        let manifest = self.resolve(request, &repository, finder, notices).await?;
+        let source = match finder {
+            Some(finder) => finder.source(repository, &manifest)?,
+            None => repository.into(),
+        };
+        self.open_from(request, manifest, Arc::new(source), backing, notices).await
+    }
+
+    /// Looks up the tags of the image and of its companion, and opens nothing. The request that it
+    /// returns names both by digest, and has no companions if the image is a converted one.
+    pub async fn pin_request(&self, request: &OpenRequest) -> Result<OpenRequest> {
+        let client = self.client(&request.registry);
+        let repository = client.open(&request.reference)?;
+        let finder = request.companions.clone().map(|wanted| CompanionFinder::new(wanted, client));
+        let manifest = self.resolve(request, &repository, finder.as_ref(), &mut Vec::new()).await?;
+        let companion = manifest.companion().map(|companion| &companion.reference);
+        Ok(request.pinned(manifest.digest().clone(), companion))
+    }
+
+    /// Finds the manifest, and meanwhile makes the link ready for a start.
+    async fn resolve(
+        &self,
+        request: &OpenRequest,
+        repository: &Repository,
+        finder: Option<&CompanionFinder>,
+        notices: &mut Vec<String>,
+    ) -> Result<RafsManifest> {
         let platform = request.platform()?;
 
-        let is_cold_start = request.prefetch != Prefetch::None && !self.has_seen(&repository);
+        let is_cold_start = request.prefetch != Prefetch::None && !self.has_seen(repository);
         let warming = is_cold_start.then(|| {
             self.scheduler.expect_start(&registry_of(&request.reference));
             tokio::spawn(warm(repository.clone()))
         });
         let manifest = lazuli_image::resolve(
             &*self.cache,
-            &repository,
+            repository,
             &platform,
             request.follow_referrers,
             finder,
@@ -229,12 +251,7 @@ impl Engine {
         if let Some(warming) = warming {
             _ = tokio::time::timeout(WARM_GRACE, warming).await;
         }
-
-        let source = match finder {
-            Some(finder) => finder.source(repository, &manifest)?,
-            None => repository.into(),
-        };
-        self.open_from(request, manifest, Arc::new(source), backing, notices).await
+        Ok(manifest)
     }
 
     /// Opens an image whose manifest is known, and whose blobs come from `source`.
@@ -298,6 +315,11 @@ impl Engine {
             Backing::Kernel => session.image.index_files().await,
         }
         Ok(session)
+    }
+
+    fn client(&self, options: &Options) -> Client {
+        let new = || Client::with_spool_space(options.clone(), self.cache.spool_space());
+        self.clients.lock().entry(options.clone()).or_insert_with(new).clone()
     }
 
     /// An image that is opened again, as after a restart, needs no new connections at once.

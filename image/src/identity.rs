@@ -31,8 +31,19 @@ pub fn diff_ids(config: &[u8]) -> lazuli_registry::Result<Vec<Digest>> {
     Ok(config.rootfs.diff_ids)
 }
 
-/// The chain ID of the layers that an image's config lists, if it lists any.
-pub fn chain_id(config: &[u8]) -> Option<Digest> {
-    let diff_ids = diff_ids(config).ok()?.into_iter();
-    diff_ids.reduce(|below, diff_id| sha256(format!("{below} {diff_id}").as_bytes()))
+/// The chain ID of each layer that an image's config lists, lowest first. A malformed one lists none.
+pub fn chain_ids(config: &[u8]) -> Vec<String> {
+    chain_ids_of(diff_ids(config).unwrap_or_default().iter().map(Digest::to_string))
+}
+
+/// The chain ID of each layer with these diff IDs, lowest first.
+pub fn chain_ids_of(diff_ids: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut chain_ids: Vec<String> = Vec::new();
+    for diff_id in diff_ids {
+        chain_ids.push(match chain_ids.last() {
+            Some(below) => sha256(format!("{below} {diff_id}").as_bytes()).to_string(),
+            None => diff_id,
+        });
+    }
+    chain_ids
 }

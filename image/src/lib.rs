@@ -41,7 +41,7 @@ pub use crate::content::{ChunkReader, Content, SpooledBlob};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::PARALLEL_RANGES;
 pub use crate::frame_cache::FrameCache;
-pub use crate::identity::{Identity, chain_id};
+pub use crate::identity::{Identity, chain_ids, chain_ids_of};
 pub use crate::manifest::{MAX_CONFIG_SIZE, RafsManifest, annotation};
 pub use crate::open::{Image, Options, open};
 pub use crate::pack::{Pack, PackIndex};

@@ -8,6 +8,7 @@ use super::api::{
     CommitRequest, Info, Infos, KeyRequest, Kind, Labels, ListRequest, Mounts, Timestamp,
     UpdateRequest, Usage,
 };
+use super::companions::Skipped;
 use super::database::{Content, Record, SnapshotDatabase};
 use super::filter::Filters;
 use super::{Error, Result, Snapshotter, at, layers, overlay, usage};
@@ -21,7 +22,11 @@ fn without_empty(mut labels: Labels) -> Labels {
 impl Snapshotter {
     pub(super) fn prepare(self: &Arc<Self>, request: KeyRequest) -> Result<Mounts> {
         match self.content_of_layer(&request)? {
-            content @ Content::Skipped(_) => Err(self.skip(request, content)?),
+            content @ Content::Skipped(_) => Err(self.skip(request, (content, None))?),
+            Content::Files => match self.skip_by_companion(&request) {
+                Some(skipped) => Err(self.skip(request, skipped)?),
+                None => self.begin(request, Kind::Active, Content::Files),
+            },
             content => self.begin(request, Kind::Active, content),
         }
     }
@@ -31,14 +36,21 @@ impl Snapshotter {
     }
 
     /// The answer tells containerd to look for the layer among the committed ones.
-    fn skip(&self, request: KeyRequest, content: Content) -> Result<Error> {
+    fn skip(&self, request: KeyRequest, (content, voucher): Skipped) -> Result<Error> {
         let mut database = self.database.lock();
         let record = new_record(&database, request, Kind::Committed, content)?;
         let answer = Error::Exists(layers::chain_id(&record).into());
-        database.put(record).map(|()| answer)
+        let id = record.id;
+        let pins = record.image().map(|image| image.pin(self.host.cache()));
+        database.put(Record { voucher, ..record })?;
+        self.pins.lock().extend(pins.map(|pins| (id, pins)));
+        Ok(answer)
     }
 
     fn begin(&self, request: KeyRequest, kind: Kind, content: Content) -> Result<Mounts> {
+        if matches!(content, Content::Files) {
+            self.fetch_skipped_parent(&request)?;
+        }
         let mut database = self.database.lock();
         let record = new_record(&database, request, kind, content)?;
         let mut owner = self.stack(&database, &record)?.root_owner()?;
@@ -178,7 +190,7 @@ impl Snapshotter {
     pub(super) fn usage(self: &Arc<Self>, request: &KeyRequest) -> Result<Usage> {
         let record = self.find(&request.snapshotter, &request.key)?;
         match record.image() {
-            Some(image) => self.usage_of_image(image),
+            Some(image) => self.usage_of_image(image, record.usage),
             None if record.kind == Kind::Committed => Ok(record.usage),
             None => usage::of_folder(&self.files(record.id)),
         }
@@ -213,6 +225,7 @@ fn new_record(
         created: now,
         updated: now,
         content,
+        voucher: None,
         usage,
     })
 }

@@ -1,8 +1,9 @@
 //! The snapshots' records: in memory for reading, and in a database that each change reaches first.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use lazuli_engine::Companions;
 use lazuli_engine::cache::{Cache, Pin};
 use lazuli_registry::Reference;
 use redb::{Database, ReadableTable, TableDefinition};
@@ -34,6 +35,9 @@ pub struct Record {
     pub created: Timestamp,
     pub updated: Timestamp,
     pub content: Content,
+    /// This is set for a [`Content::Skipped`] layer whose chain id is known to be true.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub voucher: Option<Voucher>,
     /// This is known once the snapshot is committed.
     pub usage: Usage,
 }
@@ -43,10 +47,19 @@ pub struct Record {
 pub enum Content {
     /// Its folder is a layer of an overlay.
     Files,
-    /// A layer of this image that nobody downloaded or checked. It is valid only beneath a bootstrap.
+    /// A layer of this image that nobody downloaded or checked. It is valid only beneath a bootstrap,
+    /// unless it has a [`Voucher`].
     Skipped(String),
-    /// A bootstrap, which stands for all layers beneath it.
+    /// A bootstrap, or a layer of an ordinary image. It stands for all layers beneath it too.
     Lazy(Box<LazyImage>),
+}
+
+/// The image that has a skipped layer, and the companion that vouched for it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Voucher {
+    /// This names the image by its manifest's digest.
+    pub reference: Reference,
+    pub companions: Companions,
 }
 
 /// An image that was pulled without its data.
@@ -56,6 +69,9 @@ pub struct LazyImage {
     pub name: String,
     /// This names it by its manifest's digest.
     pub reference: Reference,
+    /// This names the companion of an ordinary image by its digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub companions: Option<Companions>,
     pub bootstrap: PathBuf,
     /// These are all of its files in the cache, the bootstrap included.
     pub files: Vec<PathBuf>,
@@ -99,6 +115,17 @@ fn open_database(path: &Path) -> std::result::Result<Database, Cause> {
 }
 
 impl SnapshotDatabase {
+    /// The repositories that snapshots may still be read from.
+    pub fn repositories(&self) -> HashSet<String> {
+        let vouchers = self.records.values().filter_map(|record| record.voucher.as_ref());
+        let skipped = vouchers.map(|voucher| &voucher.reference);
+        self.images()
+            .map(|image| &image.reference)
+            .chain(skipped)
+            .map(Reference::repository)
+            .collect()
+    }
+
     /// Opens or creates the database, and refuses a newer format.
     pub fn open(path: &Path) -> Result<Self> {
         let mut database = Self {

@@ -34,6 +34,8 @@ pub enum Error {
     FalseClaim(String),
     #[error("cannot mount {0}")]
     Mount(String, #[source] io::Error),
+    #[error("cannot download the layers of {0} that were skipped")]
+    Download(String, #[source] io::Error),
     #[error("cannot use {}", .0.display())]
     Io(PathBuf, #[source] io::Error),
     #[error("cannot use the snapshot database {}", .0.display())]
@@ -52,7 +54,9 @@ impl From<Error> for Status {
             Error::Exists(_) => Code::AlreadyExists,
             Error::Invalid(_) | Error::NoLabels | Error::FalseClaim(_) => Code::InvalidArgument,
             Error::State(..) | Error::Skipped { .. } => Code::FailedPrecondition,
-            Error::Mount(..) | Error::Io(..) | Error::Database(..) => Code::Unknown,
+            Error::Mount(..) | Error::Download(..) | Error::Io(..) | Error::Database(..) => {
+                Code::Unknown
+            }
         };
         let message = lazuli_engine::describe(&error);
         if !matches!(error, Error::NotFound(_) | Error::Exists(_)) {

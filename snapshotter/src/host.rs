@@ -5,8 +5,8 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::Arc;
 
-use lazuli_engine::Session;
 use lazuli_engine::cache::{self, Cache, CacheEntry};
+use lazuli_engine::{OpenRequest, Session};
 use lazuli_registry::Reference;
 
 use crate::LazyImage;
@@ -21,6 +21,8 @@ pub trait Host: Send + Sync {
     fn evict(&self, is_chosen: &(dyn Fn(&CacheEntry) -> bool + Sync)) -> Result<(), cache::Error>;
     /// The session of the newest mount that was asked for under this name.
     fn session_of(&self, image: &Reference) -> Option<Arc<Session>>;
+    /// Waits for [`lazuli_engine::Engine::pin_request`].
+    fn pin_request(&self, request: &OpenRequest) -> lazuli_engine::Result<OpenRequest>;
 
     /// Listens on `path`. The socket outlives a restart, so that calls wait and are not refused.
     fn listen(&self, path: &Path) -> io::Result<UnixListener>;

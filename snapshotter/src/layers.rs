@@ -16,7 +16,7 @@ use super::database::{Content, LazyImage, Record};
 use super::{Error, Result, Snapshotter, at};
 use lazuli_engine::cache::{children, sealed};
 
-const CHAIN_ID: &str = "containerd.io/snapshot.ref";
+pub const CHAIN_ID: &str = "containerd.io/snapshot.ref";
 const IMAGE: &str = "containerd.io/snapshot/cri.image-ref";
 const MANIFEST: &str = "containerd.io/snapshot/cri.manifest-digest";
 const LAYER: &str = "containerd.io/snapshot/cri.layer-digest";
@@ -35,7 +35,7 @@ pub fn chain_id(record: &Record) -> &str {
 }
 
 /// The image's name, and the reference to its manifest.
-fn source(labels: &Labels) -> Result<(String, Reference)> {
+pub fn source(labels: &Labels) -> Result<(String, Reference)> {
     let (name, digest) = labels.get(IMAGE).zip(labels.get(MANIFEST)).ok_or(Error::NoLabels)?;
     // An image can bring such labels itself, and must not get to name a file of the host.
     let image = name.parse().ok().filter(|image: &Reference| !image.is_local());
@@ -55,9 +55,9 @@ impl Snapshotter {
         let (name, reference) = source(labels)?;
         let chain = labels.get(CHAIN_ID).ok_or(Error::NoLabels)?;
         if has(BOOTSTRAP_ANNOTATION) {
-            let image = LazyImage { name, ..self.mount_image(plugin, &reference)? };
+            let image = LazyImage { name, ..self.mount_image(plugin, &reference, None)? };
             // containerd does not ask about layers that it has already, so they were not checked.
-            if self.mounted_chain_id(&reference).as_ref() != Some(chain) {
+            if self.mounted_chain_ids(&reference).last() != Some(chain) {
                 return Err(Error::FalseClaim(image.name));
             }
             tracing::info!(image = image.name, "pulled lazily");
@@ -77,10 +77,10 @@ impl Snapshotter {
         Ok(Content::Skipped(name))
     }
 
-    /// The chain id that the config of a mounted image gives, as the engine reads it.
-    fn mounted_chain_id(&self, reference: &Reference) -> Option<String> {
-        let session = self.host.session_of(reference)?;
-        Some(lazuli_engine::chain_id(&session.image.config)?.to_string())
+    /// The chain ids that the config of a mounted image gives, as the engine reads it.
+    pub(super) fn mounted_chain_ids(&self, reference: &Reference) -> Vec<String> {
+        let session = self.host.session_of(reference);
+        session.map(|session| lazuli_engine::chain_ids(&session.image.config)).unwrap_or_default()
     }
 
     /// Compares what containerd unpacked and checked with the cache's copy, which then is the only one.

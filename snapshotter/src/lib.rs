@@ -6,6 +6,7 @@
 //! |---|---|
 //! | [`grpc`], [`api`], `filter` | containerd's protocol |
 //! | `calls`, `layers`, `overlay`, `usage` | What each call does |
+//! | `companions`, `lower_layers` | Ordinary images whose layers are skipped |
 //! | `database` | The snapshots' records |
 //! | `mount_folders` | The mounts beneath containerd's overlays |
 //! | `image_service`, `secrets` | kubelet's pull secrets |
@@ -16,6 +17,7 @@
 
 pub mod api;
 mod calls;
+mod companions;
 mod database;
 mod error;
 mod filter;
@@ -23,6 +25,7 @@ pub mod grpc;
 mod host;
 mod image_service;
 mod layers;
+mod lower_layers;
 mod mount_folders;
 mod overlay;
 mod secrets;
@@ -39,11 +42,13 @@ use lazuli_engine::cache::{Pin, create_private_folder};
 use lazuli_registry::Options;
 use parking_lot::Mutex;
 
+use self::companions::FallbackCounts;
 use self::database::SnapshotDatabase;
 pub use self::database::{LazyImage, VERSION as FORMAT};
 use self::error::at;
 pub use self::error::{Error, Result};
 pub use self::host::Host;
+use self::lower_layers::Downloads;
 use self::mount_folders::MountFolders;
 use self::secrets::SecretsFile;
 pub use self::settings::Settings;
@@ -63,6 +68,8 @@ pub struct Snapshotter {
     database: Mutex<SnapshotDatabase>,
     mount_folders: MountFolders,
     secrets_file: SecretsFile,
+    downloads: Downloads,
+    fallbacks: FallbackCounts,
     /// A pulled image's metadata is never evicted.
     pins: Mutex<HashMap<u64, Vec<Pin>>>,
     /// This takes the cache files of images that were removed, or none just to ask for a sweep.
@@ -107,6 +114,8 @@ impl Snapshotter {
             database: Mutex::new(database),
             mount_folders: mount_folders::adopt(&*host, &root),
             settings: settings.clone(),
+            downloads: Downloads::default(),
+            fallbacks: FallbackCounts::default(),
             host,
             secrets_file,
             root,

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lazuli_engine::OpenRequest;
 use lazuli_engine::cache::children;
+use lazuli_engine::{Companions, Identity, OpenRequest};
 use lazuli_protocol::idmap::IdMap;
 use lazuli_protocol::job::{Form, Job};
 use lazuli_registry::Reference;
@@ -70,30 +70,43 @@ impl Snapshotter {
         self.settings.kata_plugins.iter().any(|name| name == plugin)
     }
 
-    pub(super) fn image_folder(&self, plugin: &str, reference: &Reference) -> PathBuf {
-        let name = format!("{} {reference}", self.is_for_kata(plugin));
+    pub(super) fn image_folder(
+        &self,
+        plugin: &str,
+        reference: &Reference,
+        companions: Option<&Companions>,
+    ) -> PathBuf {
+        let mut name = format!("{} {reference}", self.is_for_kata(plugin));
+        if let Some(Companions { prefix, pinned: Some(digest) }) = companions {
+            name += &format!(" with {prefix} {digest}");
+        }
         self.root.join(IMAGES).join(&blake3::hash(name.as_bytes()).to_hex()[..32])
     }
 
     /// Begins to mount the image. A failure is left for the bootstrap's layer to report.
     pub(super) fn mount_image_early(self: &Arc<Self>, plugin: &str, reference: Reference) {
-        if !self.state_of(&self.image_folder(plugin, &reference)).is_locked() {
+        if !self.state_of(&self.image_folder(plugin, &reference, None)).is_locked() {
             let snapshotter = self.clone();
             let plugin = plugin.to_owned();
             tokio::task::spawn_blocking(move || {
-                snapshotter.mount_image(&plugin, &reference).is_ok()
+                snapshotter.mount_image(&plugin, &reference, None).is_ok()
             });
         }
     }
 
-    pub(super) fn mount_image(&self, plugin: &str, reference: &Reference) -> Result<LazyImage> {
-        let folder = self.image_folder(plugin, reference);
+    pub(super) fn mount_image(
+        &self,
+        plugin: &str,
+        reference: &Reference,
+        companions: Option<&Companions>,
+    ) -> Result<LazyImage> {
+        let folder = self.image_folder(plugin, reference, companions);
         let state = self.state_of(&folder);
         let mut state = state.lock();
         let image = match state.image.clone() {
             Some(image) => image,
             None => self
-                .open_image(plugin, reference, &folder)
+                .open_image(plugin, reference, companions, &folder)
                 .inspect(|image| self.host.keep_mounts(&folder, Some(image)))
                 .map_err(|error| Error::Mount(reference.to_string(), error))?,
         };
@@ -102,21 +115,32 @@ impl Snapshotter {
         Ok(LazyImage { had_secret: self.secrets_file.covers(reference), ..image })
     }
 
-    fn open_image(
+    pub(super) fn open_request(
         &self,
-        plugin: &str,
         reference: &Reference,
-        folder: &Path,
-    ) -> io::Result<LazyImage> {
-        let request = OpenRequest {
+        companions: Option<&Companions>,
+    ) -> OpenRequest {
+        // A companion is trusted as a whole, so the diff IDs need not cover its pack.
+        let identity = companions.map_or(Identity::ChainId, |_| Identity::ManifestDigest);
+        OpenRequest {
             reference: reference.clone(),
             registry: self.registry.clone(),
             platform: None,
             prefetch: self.settings.prefetch,
             follow_referrers: false,
-            companions: None,
-            identity: lazuli_engine::Identity::ChainId,
-        };
+            companions: companions.cloned(),
+            identity,
+        }
+    }
+
+    fn open_image(
+        &self,
+        plugin: &str,
+        reference: &Reference,
+        companions: Option<&Companions>,
+        folder: &Path,
+    ) -> io::Result<LazyImage> {
+        let request = self.open_request(reference, companions);
         let form =
             if self.is_for_kata(plugin) { Form::Disk } else { Form::Tree(self.settings.transport) };
         let _open =
@@ -128,6 +152,7 @@ impl Snapshotter {
         Ok(LazyImage {
             name: reference.to_string(),
             reference: reference.clone(),
+            companions: companions.cloned(),
             bootstrap: image.bootstrap_path.clone(),
             files: image.cache_files(),
             metadata: image.metadata_files(),
@@ -166,7 +191,9 @@ impl Snapshotter {
         let open = database.records.values().filter(|record| record.kind != Kind::Committed);
         let mount_folders = |record: &Record| {
             let image = database.lineage(Some(record.id)).find_map(Record::image);
-            let image = image.map(|image| self.image_folder(&record.plugin, &image.reference));
+            let image = image.map(|image| {
+                self.image_folder(&record.plugin, &image.reference, image.companions.as_ref())
+            });
             image.into_iter().chain([self.mapped_folder(record)])
         };
         open.flat_map(mount_folders).collect()

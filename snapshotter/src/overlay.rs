@@ -69,9 +69,10 @@ impl Snapshotter {
     /// Makes the mounts that the description refers to.
     pub(super) fn describe_mounts(&self, record: &Record) -> Result<Mounts> {
         let Stack { mut folders, image } = self.stack(&self.database.lock(), record)?;
-        if let Some(LazyImage { reference, .. }) = &image {
-            self.mount_image(&record.plugin, reference)?;
-            folders.push(self.image_folder(&record.plugin, reference).join(TREE));
+        if let Some(LazyImage { reference, companions, .. }) = &image {
+            self.mount_image(&record.plugin, reference, companions.as_ref())?;
+            folders
+                .push(self.image_folder(&record.plugin, reference, companions.as_ref()).join(TREE));
         }
         // containerd 1.7 knows no `uidmap` option, and 2.1's does not reach into a mount.
         if let Some(idmap) = idmap(record)?.filter(|_| !folders.is_empty()) {

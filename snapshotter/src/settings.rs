@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lazuli_engine::Prefetch;
+use lazuli_engine::{CompanionPrefix, Prefetch};
 use lazuli_protocol::Transport;
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,9 @@ pub struct Settings {
     pub root: Option<PathBuf>,
     pub transport: Transport,
     pub prefetch: Prefetch,
+    /// Where ordinary images have their companions. Without it, containerd unpacks them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub companions: Option<CompanionPrefix>,
     /// The names in containerd's `proxy_plugins` under which images are served as disks.
     pub kata_plugins: Vec<String>,
     pub image_service: Option<PathBuf>,

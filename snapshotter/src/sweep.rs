@@ -7,7 +7,6 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use super::api::{Kind, Timestamp};
-use super::database::LazyImage;
 use super::layers::is_being_unpacked;
 use super::{Result, SNAPSHOTS, Snapshotter, at};
 use lazuli_engine::cache::children;
@@ -35,10 +34,7 @@ pub fn run(snapshotter: &Snapshotter, requests: &Receiver<Vec<PathBuf>>) {
         is_pending = snapshotter.unmount_unused();
         snapshotter.delete_released(&mut released);
         is_pending |= !released.is_empty();
-        let repository = |image: &LazyImage| image.reference.repository();
-        snapshotter
-            .secrets_file
-            .retain(|| snapshotter.database.lock().images().map(repository).collect());
+        snapshotter.secrets_file.retain(|| snapshotter.database.lock().repositories());
         // containerd starts no container during a commit, so that should find little left to sync.
         let synced = snapshotter.is_unpacking_a_layer().then(|| snapshotter.sync_layers());
         is_pending |= synced.is_some();

@@ -30,11 +30,12 @@ pub fn of_folder(root: &Path) -> Result<Usage> {
 
 impl Snapshotter {
     /// What it has in the cache now. A shared blob is split among its images, so that their sum is true.
-    pub(super) fn usage_of_image(&self, image: &LazyImage) -> Result<Usage> {
+    /// `own` is what the snapshot has in its folder.
+    pub(super) fn usage_of_image(&self, image: &LazyImage, own: Usage) -> Result<Usage> {
         let entries = self.host.cache_entries().map_err(std::io::Error::other);
         let entries = entries.map_err(at(self.host.cache_folder()))?;
         let database = self.database.lock();
-        let mut usage = Usage::default();
+        let mut usage = own;
         for entry in entries.iter().filter(|entry| image.files.contains(&entry.name)) {
             let sharing =
                 database.images().filter(|other| other.files.contains(&entry.name)).count();

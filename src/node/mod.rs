@@ -3,6 +3,7 @@
 mod cache;
 mod daemon;
 mod doctor;
+mod layers_job;
 mod optimize;
 mod serve;
 mod vm;
@@ -48,6 +49,8 @@ pub enum Command {
     Doctor(doctor::Doctor),
     #[command(name = job::COMMAND, hide = true)]
     MountJob,
+    #[command(name = job::LAYERS_COMMAND, hide = true)]
+    LayersJob,
     #[command(name = blk::WORKER, hide = true)]
     Worker,
     #[command(name = run::init::COMMAND, hide = true)]
@@ -70,6 +73,7 @@ impl Command {
             Self::Upgrade(upgrade) => upgrade.run(),
             Self::Doctor(doctor) => doctor.run(),
             Self::MountJob => Ok(jobs::work()?),
+            Self::LayersJob => layers_job::work(),
             Self::Worker => Ok(blk::worker::work()?),
             Self::Init => Ok(run::init::init()?),
         };

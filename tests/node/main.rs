@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod companions;
 mod containerd;
 mod limit;
 mod operations;
@@ -49,6 +50,10 @@ fn checksum(seed: u64) -> String {
 }
 
 fn copy(source: &str, target: &str) {
+    copy_with(source, target, &[]);
+}
+
+fn copy_with(source: &str, target: &str, more: &[&str]) {
     let flags = [
         "copy",
         "--insecure-policy",
@@ -56,7 +61,8 @@ fn copy(source: &str, target: &str) {
         "--src-tls-verify=false",
         "--dest-tls-verify=false",
     ];
-    lazuli_node::output(Command::new("skopeo").args(flags).args([source, target])).unwrap();
+    lazuli_node::output(Command::new("skopeo").args(flags).args(more).args([source, target]))
+        .unwrap();
 }
 
 /// Pushes an image as it is, and returns its name.

@@ -94,6 +94,13 @@ fn render(daemon: &Daemon) -> String {
     ] {
         text += &format!("{}lazuli_{name} {value}\n", head(name, help));
     }
+    if let Some(snapshotter) = daemon.snapshotter.get() {
+        let name = "companion_fallbacks_total";
+        text += &head(name, "Pulls that containerd unpacked for want of a usable companion");
+        for (reason, count) in snapshotter.companion_fallbacks() {
+            text += &format!("lazuli_{name}{{reason=\"{reason}\"}} {count}\n");
+        }
+    }
     let images = daemon.images(&daemon.mounts.list());
     for (name, help, value) in OF_IMAGES {
         text += &head(&format!("image_{name}"), help);

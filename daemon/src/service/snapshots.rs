@@ -5,8 +5,8 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lazuli_engine::Session;
 use lazuli_engine::cache::{self, Cache, CacheEntry, create_private_folder};
+use lazuli_engine::{OpenRequest, Session};
 use lazuli_protocol::listener;
 use lazuli_registry::Reference;
 use lazuli_snapshotter::{Host, LazyImage, Snapshotter};
@@ -80,6 +80,10 @@ impl Host for Daemon {
 
     fn session_of(&self, image: &Reference) -> Option<Arc<Session>> {
         self.mounts.sessions().into_iter().rfind(|session| session.reference == *image)
+    }
+
+    fn pin_request(&self, request: &OpenRequest) -> lazuli_engine::Result<OpenRequest> {
+        tokio::runtime::Handle::current().block_on(self.engine.pin_request(request))
     }
 
     fn listen(&self, path: &Path) -> io::Result<UnixListener> {
