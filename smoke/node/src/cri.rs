@@ -158,6 +158,14 @@ impl Container<'_> {
     }
 
     pub fn remove(self) -> rpc::Result<()> {
-        self.node.runtime("RemoveContainer", Id { id: self.id })
+        let remove = || self.node.runtime("RemoveContainer", Id { id: self.id.clone() });
+        match remove() {
+            // containerd tried to kill a container that had just ended, and whose shim was gone.
+            Err(status) if status.message().contains("ttrpc: closed") => {
+                _ = wait_until("the container is removed", || remove().ok());
+                remove()
+            }
+            other => other,
+        }
     }
 }
