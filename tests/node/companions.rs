@@ -220,6 +220,8 @@ fn an_image_that_claims_anothers_diff_ids_cannot_change_what_that_one_reads() {
     let forged = Layer { diff_id: base.diff_id.clone(), ..file("forged") };
     let liar = push_plain(&rig.images, "liar:1", &[shell.clone(), forged, file("z")]);
     let app = rig.push_indexed("app:1", &[shell.clone(), base.clone(), top]);
+    // Otherwise containerd may collect what the failed pull left while the next one builds on it.
+    rig.node.pull(&push_plain(&rig.images, "shell:1", std::slice::from_ref(&shell))).unwrap();
     assert_fails(rig.node.pull(&liar), "wrong diff id");
 
     // Now the layer is skipped, and the liar offers its own to fill it with.
