@@ -98,7 +98,7 @@ fn mounts_leave_a_share_of_the_disk_free_and_a_pull_that_cannot_says_so() {
         let large = node.mount(&remote.name("large:1"), &[]);
         assert!(large.read("data").unwrap() == noise(1, 48 * MIB));
         let space = rustix::fs::statvfs(&disk.0).unwrap();
-        // Records and writes that were under way take a little of the reserve.
+        // Records take a little of the reserve.
         assert!(space.f_bavail * free_part > space.f_blocks * 7 / 10, "{}", space.f_bavail);
 
         // An image that alone exceeds the limit leaves its neighbours room to cache.

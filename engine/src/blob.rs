@@ -13,7 +13,7 @@ use lazuli_registry::oci::Digest;
 use tokio::sync::oneshot;
 
 use crate::Error;
-use crate::cache::{BlobStore, PageSet};
+use crate::cache::{BlobStore, PageSet, Reservation};
 use crate::encoding::{Decompressed, Encoding};
 use crate::fetch::fetcher::Fetcher;
 use crate::fetch::flights::Flight;
@@ -153,14 +153,14 @@ impl Blob {
     }
 
     /// Asks the cache for room.
-    pub(crate) async fn reserve(&self, bytes: u64) -> bool {
+    pub(crate) async fn reserve(&self, bytes: u64) -> Option<Reservation> {
         let Fetcher { budget, cached_bytes, .. } = &*self.fetcher;
         if self.store.data_file().is_some() {
             return budget.reserve(bytes, cached_bytes.load(Relaxed)).await;
         }
         // The kernel cannot be served without its cache, and keeps a reserve of its own.
         budget.spend_in_turn(bytes).await;
-        true
+        Some(Reservation::default())
     }
 
     /// Picks the flights that can be relied on: this image's own, and others' until they are overdue.

@@ -5,6 +5,7 @@
 //! because a reader matters more. The reserve is firm: past it, chunks are not cached.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -51,6 +52,21 @@ pub struct CacheBudget {
     passes: watch::Sender<u64>,
     /// The bytes in files without a name, which a scan of the folder does not find.
     unnamed_bytes: AtomicU64,
+    /// The sum of all [`Reservation`]s.
+    unwritten_bytes: Arc<AtomicU64>,
+}
+
+/// Room on the disk for bytes that it does not show as used yet. Drop it once they are written.
+#[derive(Debug, Default)]
+pub struct Reservation {
+    unwritten_bytes: Arc<AtomicU64>,
+    bytes: u64,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.unwritten_bytes.fetch_sub(self.bytes, Relaxed);
+    }
 }
 
 #[derive(Debug, Default)]
@@ -76,25 +92,30 @@ impl CacheBudget {
             pass_is_due: Condvar::new(),
             passes: watch::Sender::new(0),
             unnamed_bytes: AtomicU64::new(0),
+            unwritten_bytes: Arc::default(),
         }
     }
 
     /// Asks for room for `bytes` more of an image that has `held` bytes cached, and counts them.
-    pub(crate) async fn reserve(&self, bytes: u64, held: u64) -> bool {
-        let fits =
-            self.has_room(bytes, held) || (self.make_room().await && self.has_room(bytes, held));
-        if fits {
+    pub(crate) async fn reserve(&self, bytes: u64, held: u64) -> Option<Reservation> {
+        let mut reservation = self.find_room(bytes, held);
+        if reservation.is_none() && self.make_room().await {
+            reservation = self.find_room(bytes, held);
+        }
+        if reservation.is_some() {
             self.spend_in_turn(bytes).await;
         }
-        fits
+        reservation
     }
 
     /// An image that alone exceeds the limit stops a second reserve early, which leaves the
     /// other images some room.
-    fn has_room(&self, bytes: u64, held: u64) -> bool {
+    fn find_room(&self, bytes: u64, held: u64) -> Option<Reservation> {
+        let unwritten = self.unwritten_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let reservation = Reservation { unwritten_bytes: self.unwritten_bytes.clone(), bytes };
         let disk = Disk::of(&self.folder);
         let for_others = if held > self.limit() { disk.reserve() } else { 0 };
-        disk.room() > bytes + for_others
+        (disk.room() > unwritten + for_others).then_some(reservation)
     }
 
     /// Counts bytes that are about to be written, after the evictor's pass if they are near the limit.
@@ -124,7 +145,7 @@ impl CacheBudget {
 
     /// Counts more bytes of an unnamed file that has `held` already, if there is room for them.
     pub(super) fn reserve_unnamed(&self, bytes: u64, held: u64) -> bool {
-        let fits = self.has_room(bytes, held);
+        let fits = self.find_room(bytes, held).is_some();
         if fits {
             self.unnamed_bytes.fetch_add(bytes, Relaxed);
             self.spend(bytes);

@@ -31,6 +31,7 @@ use lazuli_rafs::ChunkTable;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+pub(crate) use self::budget::Reservation;
 pub use self::budget::{CacheBudget, CacheUsage};
 pub(crate) use self::inventory::touch;
 pub use self::inventory::{CacheEntry, SECTOR_SIZE, disk_usage};

@@ -185,7 +185,8 @@ impl Lease {
     async fn store(self: Arc<Self>, batch: Batch) -> Result<UncachedChunks> {
         let blob = self.blob.clone();
         let size = batch.iter().map(|(positions, _)| blob.size_in_cache(positions.clone())).sum();
-        let has_room = blob.reserve(size).await;
+        let reservation = blob.reserve(size).await;
+        let has_room = reservation.is_some();
         if !has_room && self.priority != Priority::Demand {
             return Err(Error::NoRoom);
         }
@@ -203,6 +204,7 @@ impl Lease {
                     outcome.and(blob.encoding.check(blob, positions.clone(), stored, &mut keep));
             }
             blob.store.commit();
+            drop(reservation);
             let done =
                 batch.last().map_or(0, |(positions, _)| blob.pages_of(positions.clone()).end);
             blob.store.flights().lock().advance(self.flight, done);

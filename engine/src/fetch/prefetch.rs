@@ -43,7 +43,7 @@ pub fn prefetch(
         };
         for (blob, mut wanted) in spans {
             while !wanted.is_empty() {
-                if !blob.reserve(0).await {
+                if blob.reserve(0).await.is_none() {
                     return Err(Error::NoRoom);
                 }
                 let range_size = place.turn().await.min(max_range);

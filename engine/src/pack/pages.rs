@@ -119,7 +119,7 @@ impl PagePack {
     pub async fn new(opened: lazuli_image::Pack, frames: Arc<Blob>) -> Result<Self> {
         let size = frames.size_in_cache(frames.whole().1);
         if let Some(whole) = opened.downloaded
-            && frames.reserve(size).await
+            && let Some(_reservation) = frames.reserve(size).await
         {
             let frames = frames.clone();
             spawn_blocking(move || store_whole(&frames, &whole)).await?;
