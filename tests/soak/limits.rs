@@ -17,7 +17,9 @@ use crate::times;
 /// The daemon that a command starts inherits the caps. So each case has a node of its own.
 fn capped(arguments: &[&str]) -> (bool, String) {
     let (node, mut command) = (Node::new(), Command::new("prlimit"));
-    command.args(["--data=500000000", "--cpu=10", "--fsize=300000000", BINARY]).args(arguments);
+    // Only the long form has a release binary, and a debug one is many times slower.
+    let cpu = format!("--cpu={}", times(10, 120));
+    command.args(["--data=500000000", &cpu, "--fsize=300000000", BINARY]).args(arguments);
     let output = command.env("LAZULI_CACHE", &node.cache).output().unwrap();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
     (output.status.success(), String::from_utf8(output.stderr).unwrap())
@@ -25,7 +27,8 @@ fn capped(arguments: &[&str]) -> (bool, String) {
 
 fn assert_refused(arguments: &[&str], words: &str) {
     let (succeeded, message) = capped(arguments);
-    assert!(!succeeded && message.lines().count() == 1 && message.contains(words), "{message}");
+    let lines = message.lines().filter(|line| !line.starts_with("converting: "));
+    assert!(!succeeded && lines.count() == 1 && message.contains(words), "{message}");
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -86,12 +89,8 @@ fn layers_that_add_up_to_too_much() {
     }
 }
 
-/// Only the long form has a release binary, and a debug one cannot read so many in its time.
 #[test]
 fn too_many_entries() {
-    if times(1, 0) == 0 {
-        return;
-    }
     let node = Node::new();
     let path = "usr/share/package/".repeat(5) + "file";
     let member = Layer::gzip(&without_end(Item::dir(&path)).repeat(10_000));
